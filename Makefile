@@ -1,0 +1,39 @@
+# The first Python that the pins are tested on. Override it with `make PYTHON=...`.
+PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])' 2>/dev/null \
+	&& echo $$p && break; done)
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: demo install test lint bench gpu-check
+
+demo: $(READY)
+	$(BIN)/python main.py mode=train
+	$(BIN)/python main.py mode=sample
+
+install: $(READY)
+
+test: $(READY)
+	$(BIN)/python -m pytest -q -n 2
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.scaling
+
+gpu-check:
+	$(or $(PYTHON),python3) -m benchmarks.gpu_check
+	$(or $(PYTHON),python3) -m benchmarks.speed --device cuda
+	$(or $(PYTHON),python3) -m benchmarks.scaling --device cuda
+
+$(READY): requirements.txt pyproject.toml
+	@test -n "$(PYTHON)" || { echo "bd3lm needs Python 3.11 or 3.12: set PYTHON=..."; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -r requirements.txt
+	$(BIN)/python -m pip install --quiet --no-deps --editable .
+	touch $@

@@ -1,0 +1,95 @@
+"""Writes that happen whole or not at all, and the version stamp of our formats."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from bd3lm.errors import UserError, first_line
+
+
+@contextlib.contextmanager
+def atomic(target: Path, previous: Path | None = None) -> Iterator[Path]:
+    """Yield a scratch path for a file or folder, which takes `target`'s place once it is on disk.
+
+    What stood there is kept as `previous`, if given. One writer at a time: callers hold a lock.
+    """
+    scratch = target.with_name(f".{target.name}.partial")
+    replaced = target.with_name(f".{target.name}.replaced")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        _remove(scratch)
+        yield scratch
+        for path in [scratch, *scratch.rglob("*")]:
+            _sync(path)
+        if previous is not None and target.exists():
+            target.replace(previous)
+        elif target.is_dir():  # A folder cannot be renamed over another.
+            _remove(replaced)
+            target.replace(replaced)
+        scratch.replace(target)
+        _sync(target.parent)
+        _remove(replaced)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {target}: {error.strerror or first_line(error)}. "
+            "What was saved before is intact; mend that and run the same command again."
+        ) from error
+    finally:
+        _remove(scratch)
+
+
+def _sync(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def write_jsonl(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    with atomic(path) as scratch, scratch.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(record) + "\n" for record in records)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"Cannot read {path}: {first_line(error)}") from error
+    if not isinstance(value, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return value
+
+
+class NewerFormatError(UserError):
+    """The file is sound, but a later release wrote it."""
+
+
+def check_version(record: Mapping[str, Any], newest: int, source: Path) -> None:
+    version = record.get("format_version")
+    if not isinstance(version, int):
+        raise UserError(f"{source} has no format_version, so bd3lm did not write it.")
+    if version > newest:
+        raise NewerFormatError(
+            f"{source} has format version {version}, and this release reads up to {newest}. Upgrade bd3lm."
+        )
