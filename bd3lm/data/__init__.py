@@ -1,0 +1,1 @@
+"""From text to packed batches: sources, tokenizer, token store, packer."""

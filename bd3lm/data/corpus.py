@@ -1,0 +1,145 @@
+"""Sources into token stores, through the cache, and the split between training and validation."""
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+import numpy as np
+from filelock import FileLock
+
+from bd3lm.data.store import FORMAT_VERSION, Document, TokenStore, write_store
+from bd3lm.data.tokenizer import Tokenizer
+from bd3lm.errors import UserError, check_int, check_number
+from bd3lm.storage import atomic
+from bd3lm.terminal import progress_bar
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+# Raise this when a reader gives other documents for the same bytes, so that old caches go unused.
+_READER_REVISION = 1
+_BPE_SAMPLE_CHARS = 30_000_000
+_MAX_HELD_OUT = 5_000
+
+
+class Source(Protocol):
+    def identity(self) -> object:
+        """JSON that changes whenever the documents may have."""
+
+    def documents(self) -> Iterator[Document]: ...
+
+
+class Corpus:
+    """Training and validation documents. Without `valid`, a share of `train` is held out."""
+
+    def __init__(
+        self,
+        train: Source | None,
+        valid: Source | None,
+        cache_dir: str | Path | None = None,
+        valid_fraction: float = 0.03,
+    ) -> None:
+        check_number("data.valid_fraction", valid_fraction, "(0, 1)")
+        default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bd3lm"
+        self.cache_dir = Path(cache_dir or default).expanduser().absolute()
+        self._train, self._valid = train, valid
+        self._held_out_below = int(valid_fraction * 2**64)
+
+    @property
+    def _training_source(self) -> Source:
+        if self._train is None:
+            raise UserError("data.train is not set: name the text to train on.")
+        return self._train
+
+    def tokenizer(self, name: str, vocab_size: int) -> Tokenizer:
+        """The tokenizer called `name`. `bpe` is trained on the start of the training documents."""
+        if name != "bpe":
+            return Tokenizer.load(name)
+        check_int("data.vocab_size", vocab_size, 257, 2**20)
+        source = self._training_source
+        held_out_below = self._held_out_below if self._valid is None else 0
+
+        def sample() -> Iterator[str]:
+            left = _BPE_SAMPLE_CHARS
+            for document in source.documents():
+                for text in document.texts() if document.hash() >= held_out_below else []:
+                    yield text[:left]
+                    left -= len(text)
+                    if left <= 0:
+                        return
+
+        return self._cached(
+            "bpe",
+            [source.identity(), vocab_size, held_out_below],
+            lambda folder: Tokenizer.train(list(sample()), vocab_size).save(folder),
+            lambda folder: Tokenizer.load(str(folder)),
+        )
+
+    def splits(self, tokenizer: Tokenizer) -> tuple[TokenStore, TokenStore]:
+        """(training, validation)."""
+        train = self._store(self._training_source, tokenizer)
+        hashes = train.index["hash"]
+        if self._valid is not None:
+            valid = self._store(self._valid, tokenizer)
+            if shared := int(np.isin(valid.index["hash"], hashes).sum()):
+                log.warning(
+                    "%d of %d validation documents also occur in the training data.", shared, len(valid)
+                )
+            return train, valid
+        # By a hash of the text: the split ignores the seed, and duplicates land on one side.
+        distinct = np.unique(hashes)
+        if len(distinct) < 2:
+            raise UserError(
+                "The data is one document, so none can be held out. "
+                "Set data.valid, or cut it up with data.split_on."
+            )
+        wanted = int((distinct < self._held_out_below).sum())
+        held_out = hashes < distinct[np.clip(wanted, 1, min(_MAX_HELD_OUT, len(distinct) - 1))]
+        return train.select(~held_out), train.select(held_out)
+
+    def validation(self, tokenizer: Tokenizer) -> TokenStore:
+        return self.splits(tokenizer)[1] if self._valid is None else self._store(self._valid, tokenizer)
+
+    def _store(self, source: Source, tokenizer: Tokenizer) -> TokenStore:
+        def build(folder: Path) -> None:
+            with progress_bar() as bar:
+                task = bar.add_task("Tokenizing", total=None, note="")
+                write_store(
+                    folder,
+                    source.documents(),
+                    tokenizer,
+                    lambda count, tokens: bar.update(task, note=f"{count:,} documents, {tokens:,} tokens"),
+                )
+
+        identity = [source.identity(), tokenizer.fingerprint(), tokenizer.chat_template]
+        store = self._cached("tokens", identity, build, TokenStore.open)
+        if store.meta["skipped"]:
+            log.warning("Skipped %d documents that have no text or no response.", store.meta["skipped"])
+        return store
+
+    def _cached(
+        self, kind: str, identity: object, build: Callable[[Path], None], read: Callable[[Path], T]
+    ) -> T:
+        key = hashlib.sha256(json.dumps([FORMAT_VERSION, _READER_REVISION, identity]).encode())
+        folder = self.cache_dir / f"{kind}-{key.hexdigest()[:24]}"
+        if folder.exists() and not os.access(self.cache_dir, os.W_OK):
+            return read(folder)
+        try:
+            self.cache_dir.mkdir(parents=True, exist_ok=True)
+            with FileLock(f"{folder}.lock"):
+                if folder.exists():
+                    try:
+                        return read(folder)
+                    except UserError as error:
+                        log.warning("%s Building it again.", error)
+                        shutil.rmtree(folder)
+                with atomic(folder) as scratch:
+                    build(scratch)
+                return read(folder)
+        except OSError as error:
+            raise UserError(f"Cannot use data.cache_dir={self.cache_dir}: {error.strerror}.") from error

@@ -1,0 +1,159 @@
+"""Bytes into lines of text: compression, encoding and line ends, in bounded memory."""
+
+import codecs
+import contextlib
+import gzip
+import io
+import logging
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, cast
+
+from bd3lm.errors import UserError, first_line
+
+log = logging.getLogger(__name__)
+
+MAX_DOCUMENT_CHARS = 2**27  # text8, a single line, has 100 million.
+COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
+_CHUNK = 2**20
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+def too_long(where: str) -> UserError:
+    return UserError(
+        f"{where}: a document or line is longer than the limit of {MAX_DOCUMENT_CHARS:,} "
+        "characters. Cut it up; data.split_on does that for a .txt file."
+    )
+
+
+class _Zstd(io.RawIOBase):
+    """Unlike zstandard's own reader, this one notices a file that was cut off."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        import zstandard
+
+        self._file, self._error = file, zstandard.ZstdError
+        self._decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)
+        self._frame: Any = None
+        self._ready = memoryview(b"")
+        self._unused = b""
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        while not self._ready:
+            # Small reads, because a few bytes can stand for megabytes.
+            data, self._unused = self._unused or self._file.read(2048), b""
+            if not data:
+                if self._frame is not None:
+                    raise EOFError("the compressed data is cut off")
+                return 0
+            self._frame = self._frame or self._decompressor.decompressobj()
+            try:
+                self._ready = memoryview(self._frame.decompress(data))
+            except self._error as error:
+                raise OSError(str(error)) from error
+            if self._frame.eof:
+                self._unused, self._frame = self._frame.unused_data, None
+        size = min(len(buffer), len(self._ready))
+        buffer[:size], self._ready = self._ready[:size], self._ready[size:]
+        return size
+
+
+@contextlib.contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """The file's content, decompressed if its first bytes call for that."""
+    try:
+        with path.open("rb") as file:
+            magic = file.peek(4)[:4]
+            if magic[:2] == b"\x1f\x8b":
+                yield cast(IO[bytes], gzip.GzipFile(fileobj=file))
+            elif magic == b"\x28\xb5\x2f\xfd" or magic[1:] == b"\x2a\x4d\x18":
+                yield io.BufferedReader(_Zstd(file))
+            else:
+                yield file
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"Cannot read {path}: {first_line(error)}") from error
+
+
+def detect_encoding(path: Path) -> str:
+    """UTF-8, UTF-16, UTF-32 or Windows-1252. A file that is none of them throughout is refused."""
+    with open_bytes(path) as file:
+        chunk = file.read(_CHUNK)
+        for mark, encoding in _MARKS:
+            if chunk.startswith(mark):
+                return encoding
+        even, odd = chunk[:4096:2].count(0), chunk[1:4096:2].count(0)
+        if abs(even - odd) > len(chunk[:4096]) // 16:
+            return "utf-16-le" if odd > even else "utf-16-be"
+        # The first bytes outside ASCII decide. If the rest disagrees, reading fails at that line.
+        for _ in range(2 * MAX_DOCUMENT_CHARS // _CHUNK):
+            if not chunk or not chunk.isascii():
+                break
+            chunk = file.read(_CHUNK)
+        chunk += file.read(_CHUNK)
+    text = chunk.decode("utf-8", "surrogateescape")
+    invalid = len(re.findall("[\udc80-\udcff]", text))
+    valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
+    # Accents come singly. Mostly runs of high bytes would be Cyrillic, Greek or Asian code pages.
+    in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{4,}", chunk)))
+    if invalid and not valid and 2 * in_runs <= invalid:
+        log.warning("%s is not UTF-8: reading it as Windows-1252 (data.encoding sets another).", path)
+        return "cp1252"
+    return "utf-8"
+
+
+def _mark_undecodable(error: UnicodeError) -> tuple[str, int]:
+    return "\udcff", cast(UnicodeDecodeError, error).end
+
+
+codecs.register_error("bd3lm.mark", _mark_undecodable)
+
+
+class TextFile:
+    """A text file that can be read more than once. Every line end becomes a newline."""
+
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        self.path = path
+        self.encoding = encoding or detect_encoding(path)
+
+    def chunks(self) -> Iterator[str]:
+        """Lines, with the longer ones in several parts."""
+        line = 1
+        with open_bytes(self.path) as file:
+            text = io.TextIOWrapper(file, self.encoding, "bd3lm.mark", newline=None)
+            fresh = True
+            while chunk := text.readline(_CHUNK):
+                if "\udcff" in chunk or "\0" in chunk:
+                    raise UserError(
+                        f"{self.path}, line {line}: this is not {self.encoding} text. "
+                        "Save the file as UTF-8, or name its encoding with data.encoding."
+                    )
+                # Files joined with `cat` have byte-order marks in the middle too.
+                yield chunk.removeprefix("\ufeff") if fresh else chunk
+                fresh = chunk[-1] == "\n"
+                line += fresh
+
+    def lines(self) -> Iterator[str]:
+        parts: list[str] = []
+        size, line = 0, 1
+        for chunk in self.chunks():
+            parts.append(chunk)
+            size += len(chunk)
+            ends = chunk.endswith("\n")
+            if size - ends > MAX_DOCUMENT_CHARS:
+                raise too_long(f"{self.path}, line {line}")
+            if ends:
+                yield "".join(parts)
+                parts, size, line = [], 0, line + 1
+        if parts:
+            yield "".join(parts)
