@@ -1,0 +1,1 @@
+"""Backbones, attention, the KV cache and the head."""

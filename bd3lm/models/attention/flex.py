@@ -1,0 +1,68 @@
+"""FlexAttention, with block masks that are built without the dense square."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from bd3lm.models.visibility import Layout, Place, tile_table, visible
+
+TILE = 128
+
+
+def block_mask(layout: Layout, n_queries: int, device: torch.device) -> BlockMask:
+    """The mask for the last `n_queries` positions. Its tensors' shapes do not depend on the packing."""
+
+    def padded(place: Place, segment: int) -> Place:
+        # Kernels ask about whole tiles, so the places reach to a tile's end.
+        return place.map(lambda x: F.pad(x, (0, -x.shape[1] % TILE), value=segment).contiguous())
+
+    queries, keys = (padded(layout.place.map(lambda x: x[:, -n_queries:]), -1), padded(layout.place, -2))
+    some, full = tile_table(queries, keys, range(0, n_queries, TILE), range(0, layout.width, TILE))
+
+    def listed(table: Tensor) -> tuple[Tensor, Tensor]:
+        chosen = table[:, None].int()
+        order = chosen.argsort(dim=-1, descending=True, stable=True)
+        return send(chosen.sum(-1).int()), send(order.int())
+
+    def send(x: Tensor) -> Tensor:
+        return x.to(device, non_blocking=True)
+
+    q_segment, q_block, q_stream = queries.map(send)
+    k_segment, k_block, k_stream = keys.map(send)
+
+    def mask_mod(row: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return visible(
+            Place(q_segment[row, q], q_block[row, q], q_stream[row, q]),
+            Place(k_segment[row, k], k_block[row, k], k_stream[row, k]),
+        )
+
+    return BlockMask.from_kv_blocks(
+        *listed(some & ~full), *listed(full), TILE, mask_mod, seq_lengths=(n_queries, layout.width)
+    )
+
+
+@functools.cache
+def _compiled(on_cpu: bool) -> Callable[..., Tensor]:
+    # Uncompiled, flex ignores the block table. Its CPU kernels need fixed shapes.
+    return torch.compile(flex_attention, dynamic=False if on_cpu else None)
+
+
+class FlexPlan:
+    def __init__(self, layout: Layout, read: int, device: torch.device) -> None:
+        self.read = read
+        self.whole = block_mask(layout, layout.width, device)
+        self.last = self.whole if read == layout.width else block_mask(layout, read, device)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
+        kernel: Callable[..., Tensor] = flex_attention
+        if not torch.compiler.is_compiling():
+            kernel = _compiled(q.device.type == "cpu")
+        mask = self.whole if q.shape[2] == k.shape[2] else self.last
+        q, k, v = (x.to(v.dtype).contiguous() for x in (q, k, v))
+        return kernel(q, k, v, block_mask=mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1]).transpose(
+            1, 2
+        )

@@ -1,0 +1,90 @@
+"""From hidden states to tokens. Callers pass only the rows that they need."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bd3lm.models.linear import linear, weight_gradient
+
+
+def _chunk_rows(weight: Tensor) -> int:
+    """Rows whose logits exist at once: 64 MB of them on CPU, 512 MB on a GPU."""
+    return max(64, (2**24 if weight.is_cpu else 2**27) // len(weight) // 64 * 64)
+
+
+def _exclude(logits: Tensor, mask_id: int) -> Tensor:
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    logits[..., mask_id : mask_id + 1] = -torch.inf  # A pretrained head has no such column.
+    return logits
+
+
+@dataclass(frozen=True)
+class Head:
+    """A linear projection that never predicts MASK."""
+
+    projection: Any  # A module with `weight` and `bias`.
+    mask_id: int
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return _exclude(self.projection(hidden), self.mask_id)
+
+    def log_probs(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """log p(target) for each row, and whether the target is the likeliest token."""
+        rows = _chunk_rows(self.projection.weight)
+        scores, greedy = [], []
+        for part, wanted in zip(hidden.split(rows), targets.split(rows), strict=True):
+            log_probs = self.logits(part).log_softmax(-1)
+            scores.append(log_probs.gather(1, wanted[:, None])[:, 0])
+            greedy.append(scores[-1] == log_probs.amax(-1))
+        return torch.cat(scores), torch.cat(greedy)
+
+    def loss(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        """sum of weight * -log p(target), without the logits of all rows ever existing."""
+        layer = self.projection
+        return _FusedCrossEntropy.apply(hidden, layer.weight, layer.bias, targets, weights, self.mask_id)
+
+
+class _FusedCrossEntropy(torch.autograd.Function):
+    """Takes each chunk's gradients while its logits are at hand, so backward only scales them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        weights: Tensor,
+        mask_id: int,
+    ) -> Tensor:
+        _, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+        loss = weights.new_zeros(())
+        d_hidden, d_weight, d_bias = [], None, None
+        rows = _chunk_rows(weight)
+        for x, wanted, scale in zip(
+            hidden.split(rows), targets[:, None].split(rows), weights[:, None].split(rows), strict=True
+        ):
+            # One buffer holds the logits, then their exponentials, then their gradient.
+            buffer = _exclude(linear(x, weight, bias), mask_id)
+            picked = buffer.sub_(buffer.amax(1, keepdim=True)).gather(1, wanted)
+            total = buffer.exp_().sum(1, keepdim=True)
+            loss = loss + (scale * (total.log() - picked)).sum()
+            buffer.mul_(scale / total).scatter_add_(1, wanted, -scale.to(buffer.dtype))
+            d_hidden.append(linear(buffer, weight.T).to(x.dtype))
+            if wants_weight:
+                part = weight_gradient(buffer, x).to(weight.dtype)
+                d_weight = part if d_weight is None else d_weight.add_(part)
+            if wants_bias:
+                d_bias = buffer.sum(0) if d_bias is None else d_bias + buffer.sum(0)
+        ctx.save_for_backward(torch.cat(d_hidden), d_weight, d_bias)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        scaled = (
+            None if saved is None else torch.mul(saved, grads[0], out=saved.new_empty(saved.shape))
+            for saved in ctx.saved_tensors
+        )
+        return *scaled, None, None, None

@@ -1,0 +1,191 @@
+"""A causal LM from transformers as a backbone. Its layers are its own; its attention is ours."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from bd3lm.errors import UserError, first_line
+from bd3lm.models.attention.plan import AttentionPlan
+from bd3lm.models.backbone import Backbone
+from bd3lm.models.cache import Cache
+from bd3lm.models.config import ModelConfig
+from bd3lm.models.gelu import GELU
+from bd3lm.models.head import Head
+from bd3lm.models.linear import FrozenLinear, Linear, linear
+
+FAMILIES = ("gpt2", "llama", "qwen2", "qwen3")
+
+
+def _attend(
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float | None = None,
+    *,
+    bd3lm_plan: AttentionPlan,
+    bd3lm_cache: Cache | None,
+    **unused: Any,
+) -> tuple[Tensor, None]:
+    if bd3lm_cache is not None:
+        k, v = bd3lm_cache.extend(module.layer_idx, k, v)
+    return bd3lm_plan.attend(q, k, v, scaling), None
+
+
+transformers.AttentionInterface.register("bd3lm", _attend)
+
+
+def read_transformer_config(name_or_path: str) -> dict[str, Any]:
+    """The model's configuration as plain JSON values, if it is one that we can serve."""
+    try:
+        raw, _ = transformers.PreTrainedConfig.get_config_dict(name_or_path)
+    except Exception as error:  # transformers and the Hub client have no common base class.
+        raise UserError(f"Cannot load model.name_or_path={name_or_path}: {first_line(error)}") from error
+    return dict(json.loads(_parse(raw).to_json_string(use_diff=False)))
+
+
+def _parse(raw: dict[str, Any]) -> Any:
+    kind = raw.get("model_type")
+    if kind not in FAMILIES:
+        raise UserError(f"model=pretrained supports the architectures {', '.join(FAMILIES)}, not {kind}.")
+    if raw.get("quantization_config") or raw.get("add_cross_attention"):
+        raise UserError(f"model=pretrained needs a plain {kind}: not quantized, and without cross-attention.")
+    config = transformers.CONFIG_MAPPING[kind].from_dict({k: v for k, v in raw.items() if k != "auto_map"})
+    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
+    if rope in ("dynamic", "longrope"):
+        raise UserError(f"This {kind} has {rope} rotary positions, which change with the length of a batch.")
+    return config
+
+
+def sizes(transformer: dict[str, Any]) -> dict[str, int]:
+    """The `ModelConfig` fields that a transformers configuration decides. MASK is one id past its last."""
+    config = _parse(transformer)
+    return {
+        "vocab_size": config.vocab_size + 1,
+        "mask_id": config.vocab_size,
+        "hidden_size": config.hidden_size,
+        "n_blocks": config.num_hidden_layers,
+        "n_heads": config.num_attention_heads,
+    }
+
+
+def context_length(transformer: dict[str, Any]) -> int:
+    """The longest row that the model attends to in full."""
+    config = _parse(transformer)
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ())
+    return int(
+        min(config.max_position_embeddings, config.sliding_window)
+        if slides
+        else config.max_position_embeddings
+    )
+
+
+class _Conv1D(Conv1D):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight.T, self.bias)
+
+
+def _replace(root: nn.Module, change: Callable[[Any], nn.Module | None]) -> None:
+    for parent in list(root.modules()):
+        for name, child in parent.named_children():
+            if (new := change(child)) is not None:
+                setattr(parent, name, new)
+
+
+def _speed_up(module: nn.Module) -> nn.Module | None:
+    """The same parameters under the same names, through our matrix product and a fused GELU."""
+    if faster := {nn.Linear: Linear, Conv1D: _Conv1D}.get(type(module)):
+        module.__class__ = faster
+    return GELU() if isinstance(module, transformers.activations.NewGELUActivation) else None
+
+
+class PretrainedBackbone(Backbone):
+    """It keeps the causal LM's shift: token i is predicted from the hidden state at i - 1."""
+
+    def __init__(self, config: ModelConfig, name_or_path: str | None = None) -> None:
+        super().__init__()
+        settings = _parse(config.transformer or {})
+        if config.length > (reach := context_length(config.transformer or {})):
+            raise UserError(f"model.length={config.length} is past the {reach} tokens that this model sees.")
+        if config.dropout and settings.model_type != "gpt2":
+            raise UserError(f"A {settings.model_type} has no dropout: set model.dropout=0.")
+        options: dict[str, Any] = {
+            "attn_implementation": "bd3lm",
+            "dtype": torch.float32,
+            "trust_remote_code": False,
+        }
+        self.lm: Any
+        if name_or_path is None:
+            self.lm = transformers.AutoModelForCausalLM.from_config(settings, **options)
+        else:
+            self.lm = _load(name_or_path, options)
+        _replace(self.lm, _speed_up)
+        for module in self.lm.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = config.dropout
+        self.mask_id = config.mask_id
+        self.kv_heads = getattr(settings, "num_key_value_heads", config.n_heads)
+        self.head_dim = getattr(settings, "head_dim", None) or config.hidden_size // config.n_heads
+        # Apart from the table, so that a tied head has no MASK column and LoRA can train it alone.
+        self.mask_embedding = nn.Parameter(self.lm.get_input_embeddings().weight.detach().mean(0))
+
+    @property
+    def head(self) -> Head:
+        return Head(self.lm.get_output_embeddings(), self.mask_id)
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return list(next(m for m in self.lm.base_model.children() if isinstance(m, nn.ModuleList)))
+
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        plan: AttentionPlan,
+        mask_rate: Tensor | None = None,
+        cache: Cache | None = None,
+        rows: Tensor | None = None,
+    ) -> Tensor:
+        masked = tokens == self.mask_id
+        embedded = self.lm.get_input_embeddings()(tokens.masked_fill(masked, 0))
+        hidden = self.lm.base_model(
+            inputs_embeds=torch.where(masked[..., None], self.mask_embedding, embedded),
+            position_ids=positions,
+            # A 4D mask is passed on untouched, so transformers builds none. `_attend` ignores it.
+            attention_mask=embedded.new_zeros(1, 1, 1, 1),
+            use_cache=False,
+            bd3lm_plan=plan,
+            bd3lm_cache=cache,
+        ).last_hidden_state
+        flat = hidden[:, -plan.read :].flatten(0, 1)
+        return flat if rows is None else flat.index_select(0, rows)
+
+    def _freeze(self) -> None:
+        def freeze(module: nn.Module) -> nn.Module | None:
+            if isinstance(module, Conv1D):
+                return FrozenLinear(module.weight.T, module.bias)
+            return FrozenLinear(module.weight, module.bias) if isinstance(module, nn.Linear) else None
+
+        _replace(self.lm, freeze)
+
+
+def _load(name_or_path: str, options: dict[str, Any]) -> Any:
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        lm, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name_or_path, weights_only=True, output_loading_info=True, **options
+        )
+    except Exception as error:
+        raise UserError(f"Cannot load model.name_or_path={name_or_path}: {first_line(error)}") from error
+    # Older GPT-2 files hold their causal mask as a tensor.
+    extra = [name for name in report["unexpected_keys"] if not name.endswith((".attn.bias", ".masked_bias"))]
+    for problem, names in (("lacks", report["missing_keys"]), ("has the unknown tensor", extra)):
+        if names:
+            raise UserError(f"model.name_or_path={name_or_path} {problem} {sorted(names)[0]}.")
+    return lm
