@@ -1,0 +1,12 @@
+from bd3lm.diffusion.objectives.base import OBJECTIVES, Objective
+
+
+@OBJECTIVES.register("ar")
+class AR(Objective):
+    """Next-token prediction: blocks of one token, each predicted from the position before."""
+
+    always_shifted = True
+
+    @staticmethod
+    def resolve_block_size(requested: int, length: int) -> int:
+        return 1

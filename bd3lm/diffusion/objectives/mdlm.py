@@ -1,0 +1,17 @@
+from bd3lm.diffusion.objectives.base import OBJECTIVES, Objective
+
+
+@OBJECTIVES.register("mdlm")
+class MDLM(Objective):
+    """Masked diffusion with each segment as one block (Sahoo et al., 2024)."""
+
+    learns_to_stop = False
+    default_packing = "wrap"
+
+    @staticmethod
+    def resolve_block_size(requested: int, length: int) -> int:
+        return length
+
+    def fill(self, pairs: bool) -> int:
+        """A response must learn its length. Without fill, the bound is conditional on the length."""
+        return self.block_size if pairs else 1
