@@ -1,0 +1,1 @@
+"""Generation, block by block."""

@@ -1,0 +1,80 @@
+"""From logits to tokens, in float64: float32 noise cuts the tail and flatters perplexity."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bd3lm.errors import check_choice, check_int, check_number
+
+
+@dataclass(frozen=True)
+class TokenFilter:
+    """Temperature, top-k, then nucleus. Temperature 0 is greedy.
+
+    `within` keeps the likeliest tokens whose sum is at most `p_nucleus`, and always the first.
+    `covering` also keeps the token that crosses it.
+    """
+
+    temperature: float = 1.0
+    top_k: int | None = None
+    p_nucleus: float = 1.0
+    nucleus_rule: str = "within"
+
+    def __post_init__(self) -> None:
+        check_number("sampling.temperature", self.temperature, "[0, inf)")
+        check_number("sampling.p_nucleus", self.p_nucleus, "(0, 1]")
+        check_choice("sampling.nucleus_rule", self.nucleus_rule, ("within", "covering"))
+        if self.top_k is not None:
+            check_int("sampling.top_k", self.top_k)
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        """(..., vocabulary) -> probabilities."""
+        top_k = self.top_k if self.temperature else 1
+        if top_k is not None and top_k < logits.shape[-1]:
+            best, index = logits.topk(top_k)
+            logits = torch.full_like(logits, -torch.inf).scatter_(-1, index, best)
+        if self.temperature not in (0, 1):
+            logits = logits.double() / self.temperature
+        probs = logits.softmax(-1, dtype=torch.float64)
+        return probs if self.p_nucleus == 1 else self._nucleus(probs)
+
+    def _nucleus(self, probs: Tensor) -> Tensor:
+        # Tokens below this floor hold less than 1 - p between them, so the nucleus ends above it.
+        ranked = _descending(probs, floor=(1 - self.p_nucleus) / probs.shape[-1] / 2)
+        sums = ranked.cumsum(-1)
+        bound = torch.full_like(sums[..., :1], self.p_nucleus)
+        if self.nucleus_rule == "within":
+            last = torch.searchsorted(sums, bound, right=True) - 1
+        else:
+            last = torch.searchsorted(sums, bound)
+        last = last.clamp(0, ranked.shape[-1] - 1)
+        least = ranked.gather(-1, last)
+        dropped = probs < least
+        following = ranked.gather(-1, (last + 1).clamp(max=ranked.shape[-1] - 1))
+        if not probs.is_cpu or bool((following == least).any()):
+            # Of equally likely tokens at the edge, those with the lower ids stay.
+            tied = probs == least
+            dropped |= tied & (tied.cumsum(-1) > last + 1 - (ranked > least).sum(-1, keepdim=True))
+        return probs.masked_fill_(dropped, 0).div_(sums.gather(-1, last))
+
+
+def _descending(probs: Tensor, floor: float) -> Tensor:
+    """Each row's largest values in order, down to `floor` at least."""
+    if not probs.is_cpu:  # Counting would wait for the device, and its sort is fast.
+        return probs.sort(descending=True).values
+    values = -probs.numpy()
+    wanted = int(np.count_nonzero(values <= -floor, axis=-1).max()) + 1
+    if 2 * wanted < values.shape[-1]:
+        values.partition(wanted)
+        values = values[..., :wanted].copy()
+    values.sort()
+    return torch.from_numpy(values).neg_()
+
+
+def draw(probs: Tensor, uniform: Tensor) -> Tensor:
+    """Invert the distribution function of each row, which need not sum to 1, at a uniform in [0, 1)."""
+    sums = probs.cumsum(-1)
+    level = (uniform[..., None] * sums[..., -1:]).mul_(1 - 2**-52)
+    return torch.searchsorted(sums, level, right=True)[..., 0]

@@ -1,0 +1,117 @@
+"""One sample in the making: its tokens, its window, and when it stops."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bd3lm.data.statistics import token_entropy
+from bd3lm.models.config import ModelConfig
+from bd3lm.samplers.requests import Request
+
+_SAMPLING = 3  # Keeps these random numbers apart from training's and scoring's.
+
+
+@dataclass
+class Row:
+    """The state of a sample between blocks.
+
+    Attributes:
+        tokens: the whole sequence, with MASK in the gaps that are still open.
+        done: how many of them are final.
+        offset: where in `tokens` the window begins.
+        start: where in the window the current block begins.
+        cached: how many tokens of the window are in the cache.
+    """
+
+    index: int
+    request: Request
+    attempts: int = 0
+    nfe: int = 0
+    tokens: list[int] = field(default_factory=list)
+    done: int = 0
+    offset: int = 0
+    start: int = 0
+    cached: int = 0
+    low_entropy: bool = False
+    stop_reason: str | None = None
+
+    def restart(self) -> "Row":
+        self.attempts += 1
+        self.tokens = [*self.request.prefix, *self.request.template]
+        self.done = len(self.request.prefix)
+        self.offset = self.cached = 0
+        self.low_entropy = False
+        return self
+
+    @property
+    def continuation(self) -> list[int]:
+        return self.tokens[len(self.request.prefix) : self.done]
+
+    @property
+    def block_start(self) -> int:
+        return self.offset + self.start
+
+    def skip_given(self, mask_id: int) -> None:
+        while self.done < len(self.tokens) and self.tokens[self.done] != mask_id:
+            self.done += 1
+
+    def open_block(self, config: ModelConfig, stride: int) -> list[int]:
+        """Slide the window until the next unknown token fits, and return that token's block."""
+        self.skip_given(config.mask_id)
+        while self.done - self.offset >= config.length:
+            self.offset += stride
+            self.cached = 0
+        size = config.block_size
+        self.start = (self.done - self.offset) // size * size
+        known = self.tokens[self.block_start : self.block_start + size]
+        return known + [config.mask_id] * (size - len(known))
+
+    def close_block(self, block: list[int], mask_id: int) -> None:
+        self.tokens[self.block_start : self.block_start + len(block)] = block
+        del self.tokens[self.request.length :]
+        self.skip_given(mask_id)
+
+    def generator(self, seed: int) -> np.random.Generator:
+        """The random numbers of the current block. They do not depend on the batch."""
+        return np.random.default_rng([seed, _SAMPLING, self.index, self.attempts, self.done])
+
+
+@dataclass(frozen=True)
+class Stops:
+    """Ends a row, or has it drawn again. A threshold of 0 turns the entropy stop off."""
+
+    var_length: bool
+    eos_id: int
+    entropy_threshold: float
+    entropy_window: int
+    max_attempts: int
+
+    def apply(self, row: Row, fresh_from: int) -> None:
+        """Judge a row whose tokens from `fresh_from` on have just become final."""
+        fresh = row.tokens[fresh_from : row.done]
+        if self.var_length and self.eos_id in fresh:
+            row.done, row.stop_reason = fresh_from + fresh.index(self.eos_id) + 1, "eos"
+            return
+        if self._is_degenerate(row):
+            if self.var_length:
+                row.done, row.stop_reason = row.done - self.entropy_window, "low_entropy"
+                return
+            if row.attempts < self.max_attempts:
+                row.restart()
+                return
+            row.low_entropy = True
+        if row.done == row.request.length:
+            row.stop_reason = "low_entropy" if row.low_entropy else "length"
+
+    def _is_degenerate(self, row: Row) -> bool:
+        if not self.entropy_threshold or row.done - len(row.request.prefix) <= self.entropy_window:
+            return False
+        return token_entropy(row.tokens[row.done - self.entropy_window : row.done]) < self.entropy_threshold
+
+
+def auto_entropy_threshold(config: ModelConfig, window: int) -> float:
+    """The paper's 4 nats, or what 99% of the training data's windows reach if that is less."""
+    if not config.entropy_floors:
+        return 4.0
+    windows, floors = zip((1, 0.0), *config.entropy_floors, strict=True)
+    return min(4.0, float(np.interp(np.log(window), np.log(windows), floors)))

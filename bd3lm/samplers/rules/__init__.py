@@ -1,0 +1,1 @@
+"""Reveal rules: which masks of a block each pass fills in."""
