@@ -1,0 +1,1 @@
+"""Our formats, and readers of the published ones."""

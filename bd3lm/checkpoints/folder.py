@@ -1,0 +1,50 @@
+"""Model folders: `config.json`, `model.safetensors` and the tokenizer's files."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from bd3lm.checkpoints import published
+from bd3lm.checkpoints.saved import Saved, parse_config
+from bd3lm.data.tokenizer import Tokenizer
+from bd3lm.errors import UserError, first_line
+from bd3lm.models.model import LanguageModel
+from bd3lm.storage import atomic, check_version, read_json, write_json
+
+FORMAT_VERSION = 1
+
+
+def write_folder(model: LanguageModel, folder: Path) -> None:
+    weights = {name: tensor.cpu().contiguous() for name, tensor in model.weights().items()}
+    with atomic(folder) as scratch:
+        model.tokenizer.save(scratch)
+        write_json(scratch / "config.json", {"format_version": FORMAT_VERSION, **asdict(model.config)})
+        try:
+            safetensors.torch.save_file(weights, scratch / "model.safetensors")
+        except safetensors.SafetensorError as error:
+            raise OSError(first_line(error)) from error
+        # safetensors keeps its file private, and a lab shares its models.
+        (scratch / "model.safetensors").chmod((scratch / "config.json").stat().st_mode)
+
+
+def read_folder(folder: Path) -> Saved:
+    """A folder of ours, or one in the published format."""
+    record = read_json(folder / "config.json")
+
+    def read_weights() -> dict[str, Tensor]:
+        path = folder / "model.safetensors"
+        try:
+            return safetensors.torch.load_file(path)
+        except (OSError, safetensors.SafetensorError) as error:
+            raise UserError(f"{path} is missing, cut off or damaged: {first_line(error)}") from error
+
+    if "format_version" not in record:
+        return published.describe_folder(folder, record, read_weights)
+    check_version(record, FORMAT_VERSION, folder)
+    del record["format_version"]
+    return Saved(
+        folder, parse_config(record, folder / "config.json"), Tokenizer.load(str(folder)), read_weights
+    )

@@ -1,0 +1,93 @@
+"""From what a user names as a checkpoint to a model."""
+
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from bd3lm.checkpoints.folder import read_folder
+from bd3lm.checkpoints.saved import Saved
+from bd3lm.checkpoints.training_state import LAST, describe_state, latest_state, read_ckpt
+from bd3lm.data.tokenizer import Tokenizer, looks_like_hub_id
+from bd3lm.errors import UserError, first_line
+from bd3lm.models.devices import resolve_device, resolve_dtype
+from bd3lm.models.model import LanguageModel
+
+log = logging.getLogger(__name__)
+
+
+def find(checkpoint: str | os.PathLike[str], tokenizer: str | None = None) -> tuple[Saved, Tokenizer]:
+    """Describe a model folder, a run folder, a `.ckpt` file or a Hub id."""
+    saved = _describe(os.fspath(checkpoint))
+    resolved = saved.resolve_tokenizer(tokenizer)
+    if saved.published and resolved.vocab_size == saved.config.vocab_size:
+        # The published formats leave these two to the tokenizer.
+        specials = resolved.bos_id != resolved.eos_id
+        saved = replace(saved, config=replace(saved.config, mask_id=resolved.mask_id, row_specials=specials))
+    return saved, resolved
+
+
+def _describe(name: str) -> Saved:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return read_ckpt(path)
+    for folder in (path, path / "model"):
+        if (folder / "config.json").is_file():
+            return read_folder(folder)
+    if latest := latest_state(path / "checkpoints"):
+        log.info("%s has not finished, so its model comes from %s.", path, latest[0].name)
+        return describe_state(latest[1], latest[0])
+    if path.exists():
+        raise UserError(f"checkpoint={name} holds no config.json, model/ or checkpoints/{LAST}.")
+    if (
+        "/" not in name
+        or name.endswith(".ckpt")
+        or name.startswith("outputs/")
+        or not looks_like_hub_id(name)
+    ):
+        raise UserError(f"checkpoint={name}: there is no such file or folder.")
+    from huggingface_hub import snapshot_download
+
+    try:
+        wanted = ["*.json", "model.safetensors", "*.txt", "*.jinja"]  # Data only, never code.
+        return read_folder(Path(snapshot_download(name, allow_patterns=wanted)))
+    except UserError:
+        raise
+    except Exception as error:  # The Hub client's errors have no common base class.
+        raise UserError(
+            f"checkpoint={name} is not a file, a folder or a model on the Hub: {first_line(error)}"
+        ) from error
+
+
+def newest_run(root: Path) -> Path:
+    """The run under `root` that saved a model last."""
+    saves = {
+        path: path.parent.parent
+        for mark in ("model/config.json", f"checkpoints/{LAST}")
+        for path in root.rglob(mark)
+    }
+    if not saves:
+        raise UserError(f"There is no trained model under {root}/. Run mode=train, or set checkpoint=.")
+    return saves[max(saves, key=lambda path: path.stat().st_mtime_ns)]
+
+
+def load(
+    checkpoint: str | os.PathLike[str],
+    device: str | torch.device = "auto",
+    dtype: str | torch.dtype = "auto",
+    *,
+    tokenizer: str | None = None,
+    attn_backend: str = "auto",
+) -> LanguageModel:
+    """Load a model folder, a run folder, a `.ckpt` file (its EMA) or a Hub id. No code from it is run.
+
+    Args:
+        device: `auto` is the GPU when there is one.
+        dtype: `auto` is bfloat16 on a GPU that has it, and float32 elsewhere.
+        tokenizer: a folder or Hub id, for a checkpoint that does not hold its own.
+    """
+    place = resolve_device(device)
+    saved, resolved = find(checkpoint, tokenizer)
+    return saved.build(saved.config, resolved, attn_backend).place(place, resolve_dtype(dtype, place))

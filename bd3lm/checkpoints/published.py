@@ -1,0 +1,126 @@
+"""The checkpoints of the BD3-LM authors: Hub folders and Lightning files."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from bd3lm.checkpoints.inert import Inert
+from bd3lm.checkpoints.saved import Saved
+from bd3lm.data.tokenizer import Tokenizer
+from bd3lm.diffusion.objectives.base import OBJECTIVES
+from bd3lm.errors import UserError
+from bd3lm.models.config import ModelConfig
+
+_BUFFERS = ("rotary_emb.inv_freq", "sampling_eps_min", "sampling_eps_max")
+_GPT2 = "openai-community/gpt2"
+
+
+def _without_buffers(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.replace("_orig_mod.", ""): t for name, t in tensors.items() if not name.endswith(_BUFFERS)}
+
+
+def _config(algo: str, block_size: int, **sizes: Any) -> ModelConfig:
+    """MASK is the last id. `find` moves it where the tokenizer has one of its own."""
+    block_size = OBJECTIVES[algo].resolve_block_size(block_size, sizes["length"])
+    mask_id = sizes["vocab_size"] - 1
+    return ModelConfig(
+        algo=algo, block_size=block_size, mask_id=mask_id, packing="wrap", noise="loglinear", **sizes
+    )
+
+
+def describe_folder(
+    folder: Path, record: Mapping[str, Any], read: Callable[[], Mapping[str, Tensor]]
+) -> Saved:
+    kind = record.get("model_type")
+    if kind not in ("bd3lm", "mdlm"):
+        raise UserError(
+            f"{folder} holds a model of type {kind}, not a bd3lm checkpoint. "
+            "For a causal LM, use model=pretrained model.name_or_path=..."
+        )
+    if record.get("causal") or not record.get("adaln", True):
+        raise UserError(
+            f"{folder} has causal=true or adaln=false; only the published diffusion network loads."
+        )
+    two_streams = kind == "bd3lm" and record.get("cross_attn", True)
+    try:
+        config = _config(
+            "bd3lm" if two_streams else "mdlm",
+            record["block_size"] if two_streams else 1,
+            length=record["model_length"],
+            hidden_size=record["hidden_dim"],
+            dropout=record.get("dropout", 0.1),
+            time_conditioning=record.get("time_conditioning", False),
+            **{key: record[key] for key in ("vocab_size", "cond_dim", "n_blocks", "n_heads")},
+        )
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{folder / 'config.json'} lacks or garbles the setting {error}.") from error
+    has_tokenizer = any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "vocab.txt"))
+    tokenizer = Tokenizer.load(str(folder)) if has_tokenizer else _GPT2
+    return Saved(folder, config, tokenizer, lambda: _without_buffers(read()), published=True)
+
+
+def describe_ckpt(path: Path, content: Any) -> Saved:
+    """Its EMA weights, which are what the authors evaluate."""
+    try:
+        settings = content["hyper_parameters"]["config"]
+        weights = _without_buffers(content["state_dict"])
+        if content.get("ema"):
+            shadow = content["ema"]["shadow_params"]
+            if len(shadow) != len(weights):
+                raise UserError(f"{path} has {len(shadow)} EMA tensors for {len(weights)} weights.")
+            weights = dict(zip(weights, shadow, strict=True))
+        if not all(isinstance(tensor, Tensor) for tensor in weights.values()):
+            raise TypeError("a weight is not a tensor")
+
+        def setting(key: str, default: object = None) -> Any:
+            value = _look_up(settings, key.split("."), path)
+            if value is None and default is None:
+                raise KeyError(key)
+            return default if value is None else value
+
+        algo = setting("algo.name")
+        if algo not in ("bd3lm", "mdlm"):
+            raise UserError(f"{path} was trained with algo={algo}; only the authors' bd3lm and mdlm load.")
+        vocab_size, hidden_size = weights["backbone.vocab_embed.embedding"].shape
+        config = _config(
+            algo,
+            setting("block_size") if algo == "bd3lm" else 1,
+            length=setting("model.length"),
+            n_heads=setting("model.n_heads"),
+            dropout=setting("model.dropout", 0.1),
+            time_conditioning=setting("algo.time_conditioning", False),
+            vocab_size=vocab_size,
+            hidden_size=hidden_size,
+            cond_dim=len(weights["backbone.sigma_map.mlp.0.weight"]),
+            n_blocks=sum(name.endswith("attn_qkv.weight") for name in weights),
+        )
+        tokenizer = str(setting("data.tokenizer_name_or_path"))
+    except (KeyError, TypeError, AttributeError, IndexError) as error:
+        raise UserError(
+            f"{path} is neither our checkpoint nor one of the BD3-LM authors': {error!r}."
+        ) from error
+    return Saved(path, config, tokenizer, lambda: weights, published=True)
+
+
+def _look_up(root: Any, key: list[str], path: Path, depth: int = 0) -> Any:
+    """A value of a pickled OmegaConf tree. Plain references are followed; resolvers are never called."""
+
+    def unwrap(node: Any) -> Any:
+        state = node.state if isinstance(node, Inert) else None
+        return state.get("_content", state.get("_val")) if isinstance(state, dict) else node
+
+    value = unwrap(root)
+    for part in key:
+        value = unwrap(value.get(part)) if isinstance(value, dict) else None
+    if not (isinstance(value, str) and "${" in value):
+        return value
+    reference = re.fullmatch(r"\$\{(\.*)(\w[\w.]*)\}", value)
+    if reference is None or depth > 20:
+        raise UserError(
+            f"{path}: {'.'.join(key)} is computed by {value[:80]}, and we run nothing from a checkpoint."
+        )
+    parent = key[: -len(reference[1])] if reference[1] else []
+    return _look_up(root, parent + reference[2].split("."), path, depth + 1)

@@ -1,0 +1,84 @@
+"""Our `.ckpt` files: all that resuming needs, as tensors and plain values only."""
+
+import logging
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bd3lm.checkpoints import published
+from bd3lm.checkpoints.inert import load_inert
+from bd3lm.checkpoints.saved import Saved, parse_config
+from bd3lm.data.tokenizer import Tokenizer
+from bd3lm.errors import UserError, first_line
+from bd3lm.models.lora import LoRA
+from bd3lm.storage import NewerFormatError, atomic, check_version
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+LAST, PREVIOUS, BEST = "last.ckpt", "previous.ckpt", "best.ckpt"
+
+
+def write_state(state: dict[str, Any], path: Path, previous: Path | None = None) -> None:
+    with atomic(path, previous) as scratch, scratch.open("wb") as file:
+        try:
+            torch.save({"format_version": FORMAT_VERSION, **state}, file)
+        except RuntimeError as error:  # torch reports a failed write as a failed assertion.
+            raise (
+                error.__context__ if isinstance(error.__context__, OSError) else OSError(first_line(error))
+            ) from error
+
+
+def _read(path: Path) -> dict[str, Any]:
+    state = load_inert(path)
+    if not isinstance(state, dict):
+        raise UserError(f"{path} is not a checkpoint.")
+    if "format_version" in state:
+        check_version(state, FORMAT_VERSION, path)
+        try:
+            with zipfile.ZipFile(path) as archive:  # torch does not look at the checksums.
+                intact = archive.testzip() is None
+        except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError):
+            intact = False
+        if not intact:
+            raise UserError(f"{path} is damaged: a checksum does not match.")
+    return state
+
+
+def describe_state(state: dict[str, Any], path: Path) -> Saved:
+    """The EMA of one of our files, or of the authors'."""
+    if "format_version" not in state:
+        return published.describe_ckpt(path, state)
+    lora = LoRA(**state["lora"]) if state["lora"] else None
+    config, tokenizer = parse_config(state["model_config"], path), Tokenizer(state["tokenizer"])
+    return Saved(path, config, tokenizer, lambda: state["state_dict"] | state["ema"], lora)
+
+
+def read_ckpt(path: Path) -> Saved:
+    return describe_state(_read(path), path)
+
+
+def latest_state(folder: Path) -> tuple[Path, dict[str, Any]] | None:
+    """The newest sound checkpoint of a run's `checkpoints/`, or nothing if it has none at all."""
+    problems: list[str] = []
+    for path in (folder / LAST, folder / PREVIOUS, folder / BEST):
+        if not path.exists():
+            continue
+        try:
+            state = _read(path)
+            check_version(state, FORMAT_VERSION, path)
+        except NewerFormatError:
+            raise
+        except UserError as error:
+            problems.append(str(error))
+            continue
+        if problems:
+            log.warning("%s Falling back to %s, at step %d.", problems[0], path.name, state["global_step"])
+        return path, state
+    if problems:
+        raise UserError(
+            f"{problems[0]} No older checkpoint is sound; use another hydra.run.dir to start again."
+        )
+    return None
