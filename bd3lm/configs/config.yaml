@@ -1,0 +1,98 @@
+# docs/configuration.md explains each key. Groups and experiments override this file.
+defaults:
+  - _self_
+  - algo: bd3lm
+  - noise: count
+  - data: pydoc
+  - sampling: bd3lm
+  - optim: muon
+  - trainer: default
+  - model: micro
+  - experiment: null
+  - override hydra/job_logging: none
+
+mode: train  # train, sample, eval, embed, prepare, report
+seed: 1
+checkpoint: null  # A model folder, a run folder, a .ckpt file or a Hub id.
+block_size: 4
+strategy: auto  # auto, ddp, fsdp
+then: []  # Modes to run on the model once it is trained: eval, sample, embed.
+
+algo:
+  time_conditioning: false
+
+model:
+  attn_backend: auto  # auto, sdpa, flex, flash
+  name_or_path: null
+  lora:
+    rank: 0
+    alpha: null  # Twice the rank.
+
+data:
+  train: null
+  valid: null
+  valid_fraction: 0.03
+  text_field: text
+  prompt_field: null
+  response_field: null
+  split_on: auto  # auto, file, blank_line, line
+  encoding: null
+  tokenizer: bpe  # bpe, bytes, a Hub id or a folder
+  vocab_size: 2048  # Of bpe.
+  packing: auto  # documents; wrap for MDLM
+  separator: true
+  row_specials: auto
+  cache_dir: null
+
+loader:
+  batch_size: 16
+  global_batch_size: null  # batch_size on each rank.
+  eval_batch_size: ${.batch_size}
+  num_workers: auto  # 2 on a GPU, 0 on a CPU.
+
+lr_scheduler:
+  warmup_steps: 40
+  decay_fraction: 0.4
+
+training:
+  ema: 0.9999
+  compile: auto
+  activation_checkpointing: false
+
+validation:
+  num_draws: 2
+  num_samples: 2
+
+checkpointing:
+  every_n_steps: 250
+
+logging:
+  tensorboard: true
+  wandb_project: null
+
+eval:
+  estimator: mc  # mc, exact, orders
+  num_draws: 8
+  num_orders: 8
+  judge: null
+
+embed:
+  pooling: mean  # mean, first
+
+report:
+  runs: outputs
+  metric: null
+  x: null
+
+hydra:
+  job:
+    name: bd3lm
+    chdir: false
+  run:
+    dir: outputs/${run_name:${mode}}
+  sweep:
+    dir: outputs/${run_name:${oc.select:mode,sweep}}
+  help:
+    app_name: bd3lm
+    header: "bd3lm trains, samples and evaluates block-diffusion language models.\n"
+    footer: "Add -m to sweep over comma-separated values.\n"

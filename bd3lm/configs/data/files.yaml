@@ -1,0 +1,2 @@
+name: files
+source: files

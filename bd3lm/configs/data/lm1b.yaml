@@ -1,0 +1,11 @@
+defaults:
+  - hub
+  - _self_
+
+name: lm1b
+path: billion-word-benchmark/lm1b
+revision: refs/convert/parquet
+valid: test
+cleanup: lm1b
+tokenizer: google-bert/bert-base-uncased
+packing: wrap

@@ -1,0 +1,14 @@
+defaults:
+  - hub
+  - _self_
+
+name: pubmed
+path: ccdv/pubmed-summarization
+subset: document
+valid: validation
+text_field: article
+cleanup: scientific
+tokenizer: openai-community/gpt2
+packing: wrap
+row_specials: true
+separator: false

@@ -1,0 +1,2 @@
+name: pydoc
+source: pydoc

@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - comparison
+  - _self_
+
+algo:
+  name: mdlm

@@ -1,0 +1,14 @@
+# @package _global_
+# The paper's fixed-length sampling. Give checkpoint=.
+defaults:
+  - override /data: openwebtext
+
+mode: sample
+sampling:
+  num_samples: 300
+  length: 1024
+  var_length: false
+  p_nucleus: 0.9
+  entropy_threshold: 4.0
+eval:
+  judge: openai-community/gpt2-large

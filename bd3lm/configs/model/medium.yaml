@@ -1,0 +1,10 @@
+# @package _global_
+model:
+  name: medium
+  length: 1024
+  hidden_size: 1024
+  n_blocks: 24
+  n_heads: 16
+  cond_dim: 128
+  dropout: 0.1
+  default_lr: {muon: 1e-3, adamw: 3e-4}

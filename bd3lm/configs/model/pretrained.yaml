@@ -1,0 +1,17 @@
+# @package _global_
+defaults:
+  - override /optim: adamw
+
+model:
+  name: pretrained
+  length: 256
+  # The sizes are the pretrained model's own.
+  hidden_size: null
+  n_blocks: null
+  n_heads: null
+  cond_dim: null
+  dropout: 0.0
+  default_lr: {muon: 1e-4, adamw: 1e-4}
+
+loader:
+  batch_size: 4

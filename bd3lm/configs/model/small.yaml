@@ -1,0 +1,10 @@
+# @package _global_
+model:
+  name: small
+  length: 1024
+  hidden_size: 768
+  n_blocks: 12
+  n_heads: 12
+  cond_dim: 128
+  dropout: 0.1
+  default_lr: {muon: 1e-3, adamw: 3e-4}

@@ -1,0 +1,24 @@
+reveal: bd3lm
+num_samples: 4
+batch_size: 16
+length: null  # model.length
+max_new_tokens: null
+context_stride: null  # Half of model.length.
+prompt: null
+prompts_file: null
+template: null
+inject_bos: true
+first_hitting: true
+num_steps: 1000
+eps: 1e-5
+kv_cache: true
+cuda_graph: auto
+temperature: 1.0
+top_k: null
+p_nucleus: 0.9
+nucleus_rule: within
+var_length: auto
+entropy_threshold: auto
+entropy_window: 256
+max_attempts: 10
+replay: false

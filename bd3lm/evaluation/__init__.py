@@ -1,0 +1,1 @@
+"""Likelihoods with error bars, sample quality, embeddings, plots and reports."""

@@ -1,0 +1,40 @@
+"""One vector a document, from the clean stream."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from bd3lm.data.packing import Rows
+from bd3lm.diffusion.objectives.base import objective_for
+from bd3lm.models.model import LanguageModel
+from bd3lm.models.visibility import CLEAN, Layout
+
+Pooled = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+@torch.no_grad()
+def embed_rows(model: LanguageModel, rows: Rows, numbers: Sequence[int], pooling: str) -> Pooled:
+    """For each segment of the rows: its document, its real length and its vector."""
+    batch = rows.batch(numbers)
+    layout = Layout.of(batch, objective_for(model.config).block_size, [CLEAN])
+    tokens, positions = (
+        x.view(len(numbers), -1).to(model.device) for x in (batch.tokens, batch.position_ids)
+    )
+    hidden = model.backbone(tokens, positions, model.processor("scoring", layout.pattern).plan(layout))
+    lengths = batch.cu_seqlens.diff().numpy()
+    vectors = batch.pool(hidden.float(), pooling).cpu().numpy()
+    return (
+        np.concatenate([rows.owners(number) for number in numbers]),
+        lengths[lengths > 0],
+        vectors[lengths > 0],
+    )
+
+
+def join_segments(parts: Sequence[Pooled], documents: int) -> np.ndarray:
+    """(documents, width): the mean of each document's segments, weighted by their lengths."""
+    owners, lengths, vectors = map(np.concatenate, zip(*parts, strict=True))
+    joined = np.zeros((documents, vectors.shape[1]), dtype=np.float32)
+    shares = lengths / np.bincount(owners, lengths)[owners]
+    np.add.at(joined, owners, vectors * shares[:, None].astype(np.float32))
+    return joined

@@ -1,0 +1,62 @@
+"""A picture of what attends to what."""
+
+import os
+
+import numpy as np
+from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
+
+from bd3lm.data.batch import PackedBatch, Role
+from bd3lm.diffusion.objectives.base import OBJECTIVES, objective_for
+from bd3lm.errors import UserError, check_int
+from bd3lm.models.config import ModelConfig
+from bd3lm.models.visibility import CLEAN, Layout, dense_mask
+
+_COLOURS = ("#ffffff", "#3b6ea5", "#7fb685", "#e58f3c")  # Unseen, then by the two streams' sum.
+
+
+def plot_attention_mask(
+    batch: PackedBatch,
+    block_size: int = 4,
+    *,
+    algo: str = "bd3lm",
+    row: int = 0,
+    path: str | os.PathLike[str] | None = None,
+) -> Figure:
+    """Draw the training mask of one row of `batch`, and save it if there is a `path`."""
+    length = batch.row_length
+    check_int("row", row, 0, len(batch.tokens) // length - 1)
+    if length > 2048:
+        raise UserError(f"A row of {length} tokens is too long to draw; the limit is 2048.")
+    size = OBJECTIVES[algo].resolve_block_size(block_size, length)
+    shape = ModelConfig(
+        algo=algo,
+        block_size=size,
+        length=length,
+        vocab_size=1,
+        mask_id=0,
+        hidden_size=2,
+        n_blocks=1,
+        n_heads=1,
+    )
+    streams = objective_for(shape).streams
+    place = Layout.of(batch, size, streams).place.map(lambda x: x[row : row + 1])
+    real = np.tile(batch.roles.view(-1, length)[row].numpy() != Role.PAD, len(streams))
+    stream = place.stream[0].numpy()
+    picture = (dense_mask(place, place)[0, 0].numpy() & real[:, None]) * (1 + stream[:, None] + stream)
+
+    figure = Figure(figsize=(5, 5), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    axes.imshow(picture, cmap=ListedColormap(_COLOURS), vmin=0, vmax=3, interpolation="nearest")
+    for values, colour, width in ((place.segment, "#bbbbbb", 0.6), (place.stream, "black", 1.0)):
+        for edge in np.flatnonzero(np.diff(values[0].numpy())) + 0.5:
+            axes.axhline(edge, color=colour, lw=width)
+            axes.axvline(edge, color=colour, lw=width)
+    middles = (np.arange(len(streams)) + 0.5) * length - 0.5
+    names = ["clean" if stream == CLEAN else "noisy" for stream in streams]
+    axes.set_xticks(middles, [f"{name} keys" for name in names])
+    axes.set_yticks(middles, [f"{name} queries" for name in names], rotation=90, va="center")
+    axes.tick_params(length=0)
+    if path is not None:
+        figure.savefig(os.fspath(path))
+    return figure

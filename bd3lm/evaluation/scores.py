@@ -1,0 +1,115 @@
+"""Per-segment likelihoods, and the figures that they add up to."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bd3lm.data.batch import Role
+from bd3lm.data.packing import Rows
+from bd3lm.diffusion.likelihood import Estimator, Passes
+from bd3lm.errors import UserError
+from bd3lm.models.model import LanguageModel
+
+
+def ratio_stderr(sums: np.ndarray, counts: np.ndarray) -> float | None:
+    """The standard error of sum(sums) / sum(counts), with the items as independent draws."""
+    n, residuals = len(sums), sums - counts * (sums.sum() / counts.sum())
+    return math.sqrt(n / (n - 1) * (residuals**2).sum()) / int(counts.sum()) if n > 1 else None
+
+
+def perplexity(nats: float) -> float:
+    return math.exp(min(nats, 700))  # JSON has no infinity.
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One entry a segment, in nats.
+
+    Attributes:
+        owner: the document, or under `wrap` the row, that the segment belongs to.
+        nelbo: (draws, segments).
+    """
+
+    row: np.ndarray
+    owner: np.ndarray
+    tokens: np.ndarray
+    nelbo: np.ndarray
+    nll: np.ndarray | None
+    is_random: bool
+
+    @classmethod
+    def join(cls, parts: Sequence["Scores"]) -> "Scores":
+        """In the order of the rows, so that sums do not depend on who scored what."""
+        order = np.argsort(np.concatenate([part.row for part in parts]), kind="stable")
+
+        def joined(name: str) -> Any:
+            values = [getattr(part, name) for part in parts]
+            return None if values[0] is None else np.concatenate(values, -1)[..., order]
+
+        return cls(
+            joined("row"),
+            joined("owner"),
+            joined("tokens"),
+            joined("nelbo"),
+            joined("nll"),
+            parts[0].is_random,
+        )
+
+    def summary(self) -> dict[str, Any]:
+        """Figures a token. A standard error is None where there is too little to take it from."""
+        tokens, nelbo = int(self.tokens.sum()), self.nelbo.mean(0)
+        if not tokens:
+            raise UserError("The validation data holds no token to score.")
+        mc_stderr: float | None = None if self.is_random else 0.0
+        if self.is_random and len(self.nelbo) > 1:
+            # Rows are independent; the segments of one row share its strata.
+            by_row = np.stack([np.bincount(self.row, draw) for draw in self.nelbo])
+            mc_stderr = math.sqrt(by_row.var(0, ddof=1).sum() / len(by_row)) / tokens
+        figures = {
+            "nelbo": float(nelbo.sum()) / tokens,
+            "nelbo_stderr": ratio_stderr(nelbo, self.tokens),
+            "nelbo_mc_stderr": mc_stderr,
+            "ppl": perplexity(nelbo.sum() / tokens),
+            "tokens": tokens,
+        }
+        if self.nll is not None:
+            nll = float(self.nll.sum()) / tokens
+            figures.update(nll=nll, nll_stderr=ratio_stderr(self.nll, self.tokens), nll_ppl=perplexity(nll))
+        return figures
+
+    def by_owner(self, owners: int) -> list[dict[str, Any]]:
+        columns = {"tokens": self.tokens, "nelbo_sum": self.nelbo.mean(0), "nll_sum": self.nll}
+        sums = {
+            k: np.bincount(self.owner, v, owners).astype(v.dtype).tolist()
+            for k, v in columns.items()
+            if v is not None
+        }
+        return [
+            {"index": index, **{key: values[index] for key, values in sums.items()}}
+            for index in range(owners)
+        ]
+
+
+def score_rows(
+    model: LanguageModel, rows: Rows, numbers: Sequence[int], estimator: Estimator, seed: int
+) -> Scores:
+    passes = Passes(model, rows.batch(numbers))
+    return collect(passes, rows, numbers, estimator, seed)
+
+
+def collect(passes: Passes, rows: Rows, numbers: Sequence[int], estimator: Estimator, seed: int) -> Scores:
+    """`score_rows`, for a batch whose clean pass has run."""
+    nelbo, nll = estimator(passes, seed, numbers)
+    real = passes.blocks.batch.cu_seqlens.diff().numpy() > 0
+    owners = [rows.owners(number) for number in numbers]
+    return Scores(
+        row=np.repeat(numbers, [len(owner) for owner in owners]),
+        owner=np.concatenate(owners),
+        tokens=passes.by_segment(passes.blocks.roles == Role.TEXT)[real].astype(np.int64),
+        nelbo=nelbo[:, real],
+        nll=None if nll is None else nll[real],
+        is_random=estimator.is_random,
+    )

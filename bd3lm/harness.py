@@ -1,0 +1,202 @@
+"""An adapter for lm-evaluation-harness. `python -m bd3lm.harness` is its command line."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from bd3lm.checkpoints.loading import load
+from bd3lm.data.batch import PackedBatch, Role, Segment
+from bd3lm.data.tokenizer import Tokenizer
+from bd3lm.diffusion.likelihood import MAX_EXACT_TOKENS, Passes, make_estimator
+from bd3lm.diffusion.objectives.base import objective_for
+from bd3lm.errors import UserError, check_int
+from bd3lm.models import pretrained as transformer_backbone
+from bd3lm.models.config import ModelConfig
+from bd3lm.models.devices import resolve_device, resolve_dtype
+from bd3lm.models.model import LanguageModel
+from bd3lm.samplers.requests import Request
+from bd3lm.samplers.rows import Row
+from bd3lm.samplers.sampler import BD3LMSampler
+
+Tokens = list[int]
+
+
+@register_model("bd3lm")
+class BD3LMHarness(TemplateLM):
+    """Takes a `checkpoint`, or a `pretrained` causal LM that is converted untrained at `block_size`.
+
+    Args:
+        estimator: `auto` is `exact` where that is affordable, then `orders`, and `mc` with time.
+        draws: the orders or noise draws of the random estimators.
+        add_bos: start contexts with BOS. By default, as transformers would for a pretrained
+            backbone, and always for ours.
+        sampling: the reveal rule of `generate_until`.
+    """
+
+    def __init__(
+        self,
+        checkpoint: str | None = None,
+        pretrained: str | None = None,
+        block_size: int = 1,
+        tokenizer: str | None = None,
+        device: str = "auto",
+        dtype: str = "float32",
+        batch_size: int | str = 8,
+        max_batch_size: int | None = None,
+        estimator: str = "auto",
+        draws: int = 8,
+        add_bos: bool | None = None,
+        sampling: str = "bd3lm",
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        if (checkpoint is None) == (pretrained is None) or (checkpoint and block_size != 1):
+            raise UserError("Give checkpoint=, or else pretrained= with a block_size.")
+        # The harness asks for cuda:0 unless told otherwise, whatever the machine has.
+        self._device = resolve_device("auto" if device == "cuda:0" else device)
+        precision = resolve_dtype(dtype, self._device)
+        if checkpoint is not None:
+            self.model = load(checkpoint, self._device, precision, tokenizer=tokenizer)
+        else:
+            self.model = _convert(str(pretrained), block_size).place(self._device, precision).eval()
+        self.batch_size = (max_batch_size or 8) if str(batch_size).startswith("auto") else int(batch_size)
+        check_int("batch_size", self.batch_size)
+        config, self._tokenizer = self.model.config, self.model.tokenizer
+        self._objective, self._sampling, self._seed = objective_for(config), sampling, seed
+        if estimator == "auto":
+            affordable = config.block_size - self._objective.shifted <= MAX_EXACT_TOKENS
+            estimator = "mc" if config.time_conditioning else "exact" if affordable else "orders"
+        self._estimator = make_estimator(estimator, self._objective, draws, draws)
+        adds_own = self._tokenizer.backend.encode("").ids[:1] == [self._tokenizer.bos_id]
+        self._add_bos = (config.transformer is None or adds_own) if add_bos is None else add_bos
+        # The harness counts inputs, and only next-token prediction scores a token that is no input.
+        self.max_length = config.length - self._objective.has_noise
+
+    @property
+    def eot_token_id(self) -> int:
+        return self._tokenizer.eos_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self._tokenizer.bos_id
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **unused: Any) -> Tokens:
+        bos = self._add_bos if add_special_tokens is None else add_special_tokens
+        return [self.prefix_token_id] * bos + self._tokenizer.encode(string)
+
+    def _loglikelihood_tokens(
+        self, requests: Sequence[tuple[Any, Tokens, Tokens]], **unused: Any
+    ) -> list[tuple[float, bool]]:
+        return self._score([(context, continuation) for _, context, continuation in requests], greedy=True)
+
+    def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
+        # For a pretrained backbone the harness's own back end repeats BOS here, if the tokenizer adds one.
+        repeats = self._add_bos and self.model.config.transformer is not None
+        windows = [
+            (number, make_disjoint_window(window))
+            for number, request in enumerate(requests)
+            for window in get_rolling_token_windows(
+                self.tok_encode(request.args[0], repeats), self.prefix_token_id, self.max_length, 1
+            )
+        ]
+        totals = [0.0] * len(requests)
+        for (number, _), (score, _) in zip(
+            windows, self._score([pair for _, pair in windows], greedy=False), strict=True
+        ):
+            totals[number] += score
+        return totals
+
+    def _segment(self, context: Tokens, continuation: Tokens) -> Segment:
+        """The rest of the continuation's last block stays masked and unscored."""
+        if len(continuation) > self.max_length:
+            raise UserError(
+                f"A continuation of {len(continuation)} tokens is past the model's {self.max_length}."
+            )
+        tokens = ((context or [self.prefix_token_id]) + continuation)[-self.max_length - 1 :]
+        blank = -len(tokens) % self.model.config.block_size
+        counts = len(tokens) - len(continuation), len(continuation), blank
+        return Segment(np.pad(tokens, (0, blank)), np.repeat([Role.GIVEN, Role.TEXT, Role.BLANK], counts))
+
+    def _score(self, pairs: Sequence[tuple[Tokens, Tokens]], greedy: bool) -> list[tuple[float, bool]]:
+        segments, config = [self._segment(*pair) for pair in pairs], self.model.config
+        order = sorted(range(len(pairs)), key=lambda number: -len(segments[number].tokens))
+        results = [(math.nan, False)] * len(pairs)
+        for at in range(0, len(order), self.batch_size):
+            numbers = order[at : at + self.batch_size]
+            batch = PackedBatch.from_rows(
+                [[segments[n]] for n in numbers], len(segments[numbers[0]].tokens), self.eot_token_id
+            )
+            passes = Passes(
+                self.model, replace(batch, position_ids=batch.position_ids.clamp(max=config.length - 1))
+            )
+            nelbo, nll = self._estimator(passes, self._seed, numbers)
+            costs = nelbo.mean(0) if nll is None else nll
+            likeliest = passes.is_greedy() if greedy else np.zeros(len(costs), dtype=bool)
+            for number, segment in zip(numbers, np.flatnonzero(batch.cu_seqlens.diff().numpy()), strict=True):
+                results[number] = -float(costs[segment]), bool(likeliest[segment])
+        return results
+
+    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+        groups = defaultdict(list)
+        for number, request in enumerate(requests):
+            groups[repr(request.args[1])].append(number)
+        texts: dict[int, str] = {}
+        for numbers in groups.values():
+            options = normalize_gen_kwargs(requests[numbers[0]].args[1])
+            texts.update(
+                zip(numbers, self._generate([requests[n].args[0] for n in numbers], options), strict=True)
+            )
+        return [texts[number] for number in range(len(requests))]
+
+    def _generate(self, contexts: Sequence[str], options: dict[str, Any]) -> list[str]:
+        known = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
+        if unknown := options.keys() - known:
+            raise UserError(f"The task's generation setting {min(unknown)} is not supported.")
+        sampler = BD3LMSampler(
+            reveal=self._sampling,
+            batch_size=self.batch_size,
+            temperature=options.get("temperature", 0.0),
+            top_k=options.get("top_k") or None,
+            p_nucleus=options.get("top_p", 1.0),
+            nucleus_rule="covering",
+            var_length=True,
+            entropy_threshold=0,
+        )
+        new, stops = options["max_gen_toks"], [stop for stop in options["until"] if stop]
+        # Cut as the harness's own back ends do. Where that would leave nothing, the window slides.
+        room = max(self.max_length - new, 0)
+        prefixes = [self.tok_encode(context)[-room:] or [self.prefix_token_id] for context in contexts]
+        prepared = [Request("", prefix, (), len(prefix) + new) for prefix in prefixes]
+        texts = [""] * len(contexts)
+        for row in sampler._start(self.model, seed=self._seed, _requests=prepared)[1]:
+            if isinstance(row, Row):
+                text = self._tokenizer.backend.decode(row.continuation, skip_special_tokens=True)
+                ends = [text.index(stop) for stop in stops if stop in text]
+                texts[row.index] = text[: min(ends, default=len(text))]
+                row.stop_reason = "length" if ends else row.stop_reason
+        return texts
+
+
+def _convert(name: str, block_size: int) -> LanguageModel:
+    transformer = transformer_backbone.read_transformer_config(name)
+    length = transformer_backbone.context_length(transformer) // block_size * block_size
+    sizes: dict[str, Any] = transformer_backbone.sizes(transformer)
+    config = ModelConfig(transformer=transformer, block_size=block_size, length=length, **sizes)
+    return LanguageModel(config, Tokenizer.load(name), name_or_path=name)
+
+
+if __name__ == "__main__":
+    from lm_eval.__main__ import cli_evaluate
+
+    try:
+        cli_evaluate()
+    except UserError as error:
+        raise SystemExit(f"Error: {error}") from None

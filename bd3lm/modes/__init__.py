@@ -1,0 +1,1 @@
+"""One file a mode: config in, objects wired, files out."""

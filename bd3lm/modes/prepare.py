@@ -1,0 +1,19 @@
+"""`mode=prepare`: fills the token cache ahead of a cluster job."""
+
+import logging
+
+from bd3lm.modes import inputs
+from bd3lm.modes.blueprint import describe
+from bd3lm.modes.job import Job
+
+log = logging.getLogger(__name__)
+
+
+def run(job: Job) -> None:
+    corpus = inputs.corpus(job)
+    _, tokenizer = describe(job).with_tokenizer(corpus)
+    scored_only = job["data.train"] is None and job["data.valid"] is not None
+    stores = [corpus.validation(tokenizer)] if scored_only else corpus.splits(tokenizer)
+    for name, store in zip(("Training", "Validation")[-len(stores) :], stores, strict=True):
+        tokens = int(store.index["length"].sum(dtype="int64"))
+        log.info("%s: %s documents, %s tokens, in %s", name, f"{len(store):,}", f"{tokens:,}", store.folder)

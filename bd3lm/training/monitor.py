@@ -1,0 +1,121 @@
+"""What the user sees of a run, and the guard against a loss that is no longer a number."""
+
+import math
+import time
+from typing import Any
+
+import lightning
+import torch
+
+from bd3lm import ranks
+from bd3lm.errors import UserError
+from bd3lm.samplers.sampler import BD3LMSampler
+from bd3lm.terminal import console, progress_bar, say
+
+_PLAIN_SECONDS = 15  # Between lines, where there is no terminal to draw a bar on.
+
+
+class Monitor(lightning.Callback):
+    """Logs and shows progress. It reads the device every `every_n_steps` steps, and before a save."""
+
+    def __init__(self, sampler: BD3LMSampler | None, every_n_steps: int, show_progress: bool = True) -> None:
+        self.sampler, self.show = sampler, show_progress and ranks.rank() == 0
+        self.every_n_steps = every_n_steps
+        self._bar = progress_bar(self.show)
+        self._pending: list[torch.Tensor] = []
+        self._unmasked = self._segments = 0
+        self._tokens, self._seconds, self._steps = 0, 0.0, 0
+        self._mark = self._printed = time.perf_counter()
+
+    @property
+    def tokens_per_second(self) -> float:
+        """Over whole steps after the first, without validation and saving."""
+        return self._tokens / max(self._seconds, 1e-9)
+
+    def restart_clock(self) -> None:
+        self._mark = time.perf_counter()
+
+    def _stop_clock(self) -> None:
+        self._seconds += time.perf_counter() - self._mark
+        self.restart_clock()
+
+    def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        self._task = self._bar.add_task(
+            "Training", total=trainer.max_steps, completed=trainer.global_step, note=""
+        )
+        self._bar.start()
+        self.restart_clock()
+
+    def on_train_batch_end(
+        self, trainer: lightning.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._pending.append(torch.stack([outputs["train_loss"], outputs["grad_norm"]]))
+        self._unmasked += sum(part.unmasked for part in batch.passes)
+        self._segments += sum(part.segments for part in batch.passes)
+        self._steps += 1
+        if self._steps == 2:  # The first step pays for compiling and allocating.
+            self._tokens, self._seconds = 0, 0.0
+        self._tokens += batch.tokens
+        if self._steps == 1 or trainer.global_step % self.every_n_steps == 0:
+            self.flush(trainer, pl_module)
+        self._bar.update(self._task, completed=trainer.global_step)
+
+    def flush(self, trainer: lightning.Trainer, module: Any) -> None:
+        """Log the steps since the last call. Every rank must call it."""
+        if not self._pending:
+            return
+        loss, norm = torch.stack(self._pending).mean(0).tolist()
+        self._stop_clock()
+        loss, unmasked, segments = map(
+            sum, zip(*ranks.gather((loss, self._unmasked, self._segments)), strict=True)
+        )
+        self._pending, self._unmasked, self._segments = [], 0, 0
+        step = trainer.global_step
+        if not math.isfinite(loss + norm):
+            raise UserError(
+                f"The loss or its gradient turned NaN or infinite by step {step}. "
+                "The last good checkpoint is kept; try a lower optim.lr."
+            )
+        figures = {
+            "train_loss": loss,
+            "grad_norm": norm,
+            "lr": module.optimizer.param_groups[0]["lr"],
+            "tokens_per_second": self.tokens_per_second,
+            "unmasked_share": unmasked / segments,
+        }
+        _log(trainer, figures)
+        note = f"step {step}/{trainer.max_steps}  loss {loss:.3f}  {self.tokens_per_second:,.0f} tokens/s"
+        self._bar.update(self._task, note=note)
+        if self.show and not console.is_terminal and self._mark - self._printed > _PLAIN_SECONDS:
+            left = (trainer.max_steps - step) * self._seconds / max(self._steps - 1, 1)
+            say(f"{note}  {left // 60:.0f}:{int(left % 60):02} left")
+            self._printed = self._mark
+
+    def on_validation_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        self.flush(trainer, pl_module)
+
+    def on_validation_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        results = pl_module.results
+        _log(trainer, {key: value for key, value in results.items() if value is not None})
+        if ranks.rank() == 0:
+            say(
+                f"step {trainer.global_step}: val_nelbo {results['val_nelbo']:.4f}  "
+                f"val_ppl {results['val_ppl']:.2f}",
+                "bold",
+            )
+            if self.sampler is not None:
+                pl_module.average.attn_backend = "auto"  # The one chosen for training may not decode.
+                for sample in self.sampler.generate(pl_module.average, seed=0):
+                    say("  | " + " ".join(sample.text.split())[:300], "dim")
+
+    def teardown(self, trainer: lightning.Trainer, pl_module: Any, stage: str) -> None:
+        self._bar.stop()
+
+    def on_exception(self, trainer: lightning.Trainer, pl_module: Any, exception: BaseException) -> None:
+        self._bar.stop()
+
+
+def _log(trainer: lightning.Trainer, figures: dict[str, float]) -> None:
+    for logger in trainer.loggers:
+        logger.log_metrics(figures, trainer.global_step)
+        logger.save()

@@ -1,0 +1,3 @@
+from bd3lm.cli import main
+
+main()
