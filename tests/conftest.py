@@ -1,0 +1,81 @@
+import os
+
+# The suite runs on two workers, and needs no network.
+os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
+os.environ.update(TOKENIZERS_PARALLELISM="false", COLUMNS="200")
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from bd3lm import cli
+from bd3lm.models.attention import flash, processor
+from tests import flash_stand_in, helpers
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    for name in ("SLURM_JOB_ID", "SLURM_STEP_NUM_TASKS"):
+        monkeypatch.delenv(name, raising=False)
+    torch.manual_seed(0)
+    processor._choose.cache_clear()
+
+
+@pytest.fixture
+def fake_flash(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn", flash_stand_in)
+    monkeypatch.setattr(flash, "unavailable", lambda device, dtype: None)
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    path = tmp_path / "corpus.jsonl"
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in helpers.sentences(120)))
+    return path
+
+
+@pytest.fixture
+def main(monkeypatch):
+    """Run the command line in this process."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["bd3lm", *map(str, arguments)])
+        cli.main()
+
+    return run
+
+
+@pytest.fixture
+def run(main):
+    """Run one job into `folder`, and return its metrics."""
+
+    def run(folder, *arguments):
+        main(*arguments, f"hydra.run.dir={folder}")
+        return helpers.metrics(Path(folder))
+
+    return run
+
+
+@pytest.fixture
+def train(run, corpus):
+    return lambda folder, *arguments: run(folder, *helpers.toy(corpus), *arguments)
+
+
+@pytest.fixture
+def refused(main, capsys):
+    """Run a command that must fail, and return its short message."""
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main(*arguments)
+        message = capsys.readouterr().err
+        assert stop.value.code == 1
+        assert 1 <= len(message.strip().splitlines()) <= 2, message
+        return message
+
+    return run

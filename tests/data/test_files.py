@@ -1,0 +1,174 @@
+import csv
+import gzip
+import io
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import zstandard
+
+from bd3lm import UserError
+from bd3lm.data import decoding
+from bd3lm.data.fields import Fields
+from bd3lm.data.files import FileSource, read_prompts
+
+TEXTS = ["Un café, deux thés; “merci”.", "NA", 'Say "hi",\nthen go.', "007", "null"]
+
+
+def read(name, content=None, fields=None, **options):
+    if content is not None:
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return [d.text for d in FileSource("data.train", [name], fields or Fields(), **options).documents()]
+
+
+def table(header=("id", "text"), delimiter=","):
+    buffer = io.StringIO()
+    rows = [header, *((index, text)[-len(header) :] for index, text in enumerate(TEXTS))]
+    csv.writer(buffer, delimiter=delimiter, lineterminator="\n").writerows(rows)
+    return buffer.getvalue()
+
+
+RECORDS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
+CLEAN = {
+    "a.txt": "\n\n".join(TEXTS) + "\n",
+    "a.jsonl": "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS),
+    "a.json": json.dumps(RECORDS, indent=1, ensure_ascii=False),
+    "a.csv": table(),
+    "a.tsv": table(delimiter="\t"),
+}
+SAVED = {
+    "plain": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "cp1252": lambda text: text.encode("cp1252"),
+    "blank lines": lambda text: f"\n\n{text}\n \n".encode(),
+    "no last newline": lambda text: text.rstrip().encode(),
+}
+
+
+@pytest.mark.parametrize("name", CLEAN)
+@pytest.mark.parametrize("way", SAVED)
+def test_each_way_of_saving_gives_the_clean_documents(name, way):
+    assert read(name, SAVED[way](CLEAN[name])) == TEXTS
+
+
+@pytest.mark.parametrize("name", CLEAN)
+@pytest.mark.parametrize(("suffix", "compress"), [(".GZ", gzip.compress), (".zst", zstandard.compress)])
+def test_compressed_files_of_several_parts_are_read_and_cut_ones_refused(name, suffix, compress):
+    content = CLEAN[name].encode()
+    packed = compress(content[:20]) + compress(content[20:])
+    assert read(name.upper() + suffix, packed) == TEXTS
+    with pytest.raises(UserError, match="Cannot read"):
+        read(name + suffix, packed[:-12])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        table(delimiter=";"),
+        "sep=;\n" + table(delimiter=";"),
+        "My corpus, spring\n\n" + table(),
+        "My corpus;\n" + table(("Nr", "Body"), ";"),
+        table(("ID", " Text ")),
+        table(("text",)),
+        table(("sentence",)),
+        table(("", "text")) + ",\n,\n",
+    ],
+)
+def test_spreadsheet_habits(content):
+    assert read("a.csv", content) == TEXTS
+
+
+@pytest.mark.parametrize(
+    "value", [TEXTS, {"data": RECORDS}, [{"TEXT": t} for t in TEXTS], [{"n": 1, "body": t} for t in TEXTS]]
+)
+def test_json_shapes(value):
+    assert read("a.json", json.dumps(value)) == TEXTS
+
+
+def test_json_values_that_span_the_read_buffer():
+    texts = [f'{"é" * size}\\"{size}' for size in range(0, 90_000, 7001)]
+    for indent in (None, 2):
+        assert (
+            read(
+                "a.json",
+                json.dumps([{"text": text, "more": [1.5, None]} for text in texts * 3], indent=indent),
+            )
+            == texts * 3
+        )
+
+
+def test_parquet_and_both_arrow_layouts():
+    data = pa.Table.from_pylist(RECORDS)
+    pq.write_table(data, "a.parquet")
+    for name, writer in (("file.arrow", pa.ipc.new_file), ("stream.arrow", pa.ipc.new_stream)):
+        with writer(name, data.schema) as sink:
+            sink.write(data)
+    assert read("a.parquet") == read("file.arrow") == read("stream.arrow") == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n{"text": "b\n{"text": "c"}\n', "a.jsonl, line 2: not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n\n{"txt": "b"}\n', "line 3: expected one field named text"),
+        ("a.jsonl", '{"text": 5}\n', "line 1: the field text must be text"),
+        ("a.jsonl", '{"title": "a", "body": "b"}\n', "data.text_field"),
+        ("a.jsonl", '{"text": "a", "text": "b"}\n', "twice"),
+        ("a.jsonl", '{"text": "\\ud800"}\n', "surrogate"),
+        ("a.jsonl", '{"text": "a", "x": ' + "[" * 300 + "]" * 300 + "}", "nested deeper"),
+        ("a.jsonl", "[" * 100_000, "nested deeper"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', "closing bracket"),
+        ("a.csv", "id,text\n1,a\n2,b, c\n", "a.csv, line 3"),
+        ("a.csv", 'id,text\n1,"a\n2,b\n', "a.csv, line 2"),
+        ("a.csv", "text,TEXT\na,b\n", "two columns"),
+        ("a.csv", "This file has no header at all.\nOnly lines of text.\n", "no header"),
+        ("a.txt", "café\n".encode() + "thé\n".encode("cp1252"), "a.txt, line 2"),
+        ("a.txt", "Привет всему миру\n".encode("cp1251"), "data.encoding"),
+        ("a.txt", bytes(range(256)), "line 1"),
+        ("a.parquet", "not parquet", "Cannot read a.parquet"),
+        ("a.docx", "text", "must end in"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_broken_or_ambiguous_files_are_refused_by_place(name, content, message):
+    with pytest.raises(UserError, match=message):
+        read(name, content)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "x" * 2000),
+        ("a.md", "x\n" * 1000),
+        ("a.jsonl", json.dumps({"text": "x" * 2000})),
+        ("a.csv", 'text\n"' + "x\n" * 1000 + '"'),
+    ],
+    ids=["txt", "md", "jsonl", "csv"],
+)
+def test_the_document_limit_is_enforced(monkeypatch, name, content):
+    monkeypatch.setattr(decoding, "MAX_DOCUMENT_CHARS", 1000)
+    with pytest.raises(UserError, match="limit"):
+        read(name, content)
+
+
+def test_split_on_folders_and_globs():
+    assert read("one/a.txt", "a\nb\n\nc\n") == ["a\nb", "c"]
+    assert read("one/a.txt", split_on="line") == ["a", "b", "c"]
+    assert read("one/b.txt", "d\ne\n") == ["d", "e"]
+    Path("one/.hidden.txt").write_text("no")
+    assert read("one") == read("o*/*.txt") == ["a\nb\n\nc", "d\ne"]
+    assert read("one", split_on="blank_line") == ["a\nb", "c", "d\ne"]
+
+
+def test_prompts_files():
+    Path("p.txt").write_bytes("a, b = ${c} \r\n\r\ncafé\r\n".encode("utf-16"))
+    Path("p.jsonl").write_text('{"Prompt": "a"}\n{"Prompt": ""}\n')
+    assert read_prompts("p.txt") == ["a, b = ${c} ", "café"]
+    assert read_prompts("p.jsonl") == ["a", ""]

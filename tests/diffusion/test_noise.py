@@ -1,0 +1,93 @@
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from bd3lm.diffusion.corruption import Blocks
+from bd3lm.diffusion.noise.base import NOISES, stratified
+from bd3lm.diffusion.noise.clipped import Clipped
+from bd3lm.diffusion.objectives.base import objective_for
+from tests import twin
+from tests.helpers import make_batch, make_model
+
+RNG = np.random.default_rng
+SCHEDULES = {
+    "loglinear": lambda t: t,
+    "cosine": lambda t: 1 - np.cos(np.pi * t / 2),
+    "square": lambda t: t**2,
+    "sqrt": np.sqrt,
+    "log": lambda t: np.log2(1 + t),
+}
+
+
+@pytest.fixture(scope="module")
+def block():
+    """The loss of each masked set of one block of three, and its enumerated NELBO."""
+    model, tokens, losses = make_model(), [9, 3, 1, 4], {}
+    for size in (1, 2, 3):
+        for masked in itertools.combinations((1, 2, 3), size):
+            with torch.no_grad():
+                log_probs = twin.log_probs(
+                    model, tokens, [10 if i in masked else t for i, t in enumerate(tokens)]
+                )
+            losses[masked] = -sum(float(log_probs[i, tokens[i]]) for i in masked)
+    return losses, twin.likelihood(model, tokens)[1]
+
+
+def test_the_mean_of_count_is_the_nelbo(block):
+    losses, nelbo = block
+    draw = NOISES["count"]().draw(np.full(300, 3), (np.arange(300) + 0.5) / 300, RNG(0))
+    means = [np.mean([loss for masked, loss in losses.items() if len(masked) == k]) for k in draw.masks]
+    assert np.mean(draw.weight * means) == pytest.approx(nelbo, rel=1e-9)
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_the_mean_of_each_schedule_is_the_nelbo_by_quadrature(block, name):
+    losses, nelbo = block
+    schedule, root = NOISES[name](), (np.arange(20_000) + 0.5) / 20_000
+    weight, rate, _ = schedule.draw(np.full(len(root), 3), root**4, RNG(0))
+    expected = sum(
+        loss * rate ** len(masked) * (1 - rate) ** (3 - len(masked)) for masked, loss in losses.items()
+    )
+    left_out = 1e-3 * sum(loss for masked, loss in losses.items() if len(masked) == 1)
+    assert np.mean(weight * expected * 4 * root**3) == pytest.approx(nelbo - left_out, rel=2e-5)
+    assert SCHEDULES[name](schedule.t0) == pytest.approx(1e-3)
+    np.testing.assert_allclose(schedule.mask_rate(root), SCHEDULES[name](root))
+
+
+@pytest.mark.parametrize("name", ["count", "loglinear"])
+def test_masked_sets_have_their_probabilities(name):
+    rows = 4000
+    blocks = Blocks(make_batch([[4]] * rows, 4)[0], objective_for(make_model().config))
+    corruption = blocks.corrupt(
+        NOISES[name](), stratified(rows, RNG(0))[:, None], [RNG([1, row]) for row in range(rows)]
+    )
+    sets, counts = np.unique(corruption.masked.reshape(rows, 4), axis=0, return_counts=True)
+    assert not sets[:, 0].any()
+    sizes = 3 if name == "count" else 4
+    np.testing.assert_allclose(counts / rows, [1 / sizes / math.comb(3, k) for k in sets.sum(1)], atol=0.018)
+
+
+def test_strata_cover_the_interval_and_do_not_follow_position():
+    draws = np.array([stratified(8, RNG(seed)) for seed in range(2000)])
+    assert (np.sort((draws * 8).astype(int)) == np.arange(8)).all()
+    np.testing.assert_allclose(draws.mean(0), 0.5, atol=0.03)
+
+
+def test_the_redraw_equals_a_rejection_loop():
+    rng = RNG(0)
+    draw = Clipped(0.25, 0.75).draw(np.full(50_000, 8), np.full(50_000, 0.9), rng)
+    counts = rng.binomial(8, 0.7, 100_000)
+    counts = counts[(counts >= 2) & (counts <= 6)]
+    np.testing.assert_allclose(np.bincount(draw.masks) / 50_000, np.bincount(counts) / len(counts), atol=0.01)
+    np.testing.assert_allclose(draw.weight, 1 / 0.7)
+
+
+@pytest.mark.parametrize(
+    ("size", "low", "high", "count"),
+    [(1, 0.45, 0.95, 1), (4, 0.3, 0.45, 1), (4, 0.35, 0.45, 2), (4, 0.0, 0.1, 1), (4, 1.0, 1.0, 4)],
+)
+def test_where_no_count_fits_the_nearest_is_taken(size, low, high, count):
+    assert Clipped(low, high).draw(np.array([size]), np.array([0.5]), RNG(0)).masks == [count]

@@ -1,0 +1,147 @@
+"""Small models and corpora."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+import torch
+
+from bd3lm.data.batch import PackedBatch, Role, Segment
+from bd3lm.data.store import Document, TokenStore, write_store
+from bd3lm.data.tokenizer import Tokenizer
+from bd3lm.models.config import ModelConfig
+from bd3lm.models.model import LanguageModel
+
+ROOT = Path(__file__).parent.parent
+FIXTURES = ROOT / "tests" / "fixtures"
+PUBLISHED = FIXTURES / "published-tiny"
+FAMILIES = ("gpt2", "llama", "qwen2", "qwen3")
+
+
+def letters(count):
+    """A tokenizer of `count` letters from a on. EOS and BOS are id `count`, and MASK the next."""
+    vocabulary = {chr(ord("a") + index): index for index in range(count)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.decoder = tokenizers.decoders.Fuse()
+    backend.add_special_tokens(["<eos>"])
+    return Tokenizer({"tokenizer.json": backend.to_str(), "tokenizer_config.json": '{"eos_token": "<eos>"}'})
+
+
+def transformer_config(family, vocab_size, positions=64):
+    import transformers
+
+    sizes = {
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": positions,
+    }
+    if family != "gpt2":
+        sizes |= {"num_key_value_heads": 2, "intermediate_size": 48, "tie_word_embeddings": family != "qwen2"}
+    if family == "qwen3":
+        sizes["head_dim"] = 16
+    last = vocab_size - 1
+    return transformers.AutoConfig.for_model(
+        family, vocab_size=vocab_size, bos_token_id=last, eos_token_id=last, **sizes
+    )
+
+
+def randomise(module, scale=1.0):
+    """Weights under which every input matters. Ours start partly at zero."""
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for name, parameter in module.named_parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            if parameter.ndim == 2:
+                parameter.copy_(noise * scale * parameter.shape[1] ** -0.5)
+            else:
+                parameter.copy_(0.3 * noise + (name.endswith("weight") or "adaLN" in name))
+    return module
+
+
+def make_model(algo="bd3lm", block_size=4, length=16, n_letters=9, family=None, scale=1.0, **changes):
+    tokenizer = letters(n_letters)
+    settings = {"hidden_size": 32, "n_blocks": 2, "n_heads": 2, "cond_dim": 8, "packing": "wrap"}
+    if family:
+        settings |= {"transformer": transformer_config(family, n_letters + 1).to_dict(), "n_heads": 4}
+    config = ModelConfig(
+        algo=algo,
+        block_size={"ar": 1, "mdlm": length}.get(algo, block_size),
+        length=length,
+        vocab_size=tokenizer.vocab_size,
+        mask_id=tokenizer.mask_id,
+        **settings | changes,
+    )
+    return randomise(LanguageModel(config, tokenizer), scale).eval()
+
+
+def save_transformer(folder, family, positions=64):
+    """A tiny random causal LM with byte tokens, as transformers saves one."""
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_config(transformer_config(family, 257, positions))
+    randomise(model).eval().save_pretrained(folder)
+    Tokenizer.load("bytes").save(Path(folder))
+    return model
+
+
+def make_batch(rows, length, fill=1, n_letters=9, seed=0):
+    """Random segments of the given real lengths, each filled to a multiple of `fill`."""
+    rng = np.random.default_rng(seed)
+
+    def segment(size):
+        extra = -size % fill
+        tokens = np.r_[rng.integers(n_letters, size=size), np.full(extra, n_letters)]
+        return Segment(tokens, np.repeat([Role.GIVEN, Role.TEXT, Role.FILL], [1, size - 1, extra]))
+
+    segments = [[segment(size) for size in row] for row in rows]
+    return PackedBatch.from_rows(segments, length, n_letters), [s for row in segments for s in row]
+
+
+def make_store(folder, documents, tokenizer):
+    write_store(folder, (d if isinstance(d, Document) else Document(d) for d in documents), tokenizer)
+    return TokenStore.open(folder)
+
+
+def sentences(count):
+    rng = np.random.default_rng(0)
+    words = ["cat", "dog", "sat", "ran", "the", "a", "on", "mat", "big", "red"]
+    return [" ".join(rng.choice(words, rng.integers(2, 7))) + "." for _ in range(count)]
+
+
+def toy(corpus):
+    return [
+        *("data=files", f"data.train={corpus}", "data.tokenizer=bytes", "data.valid_fraction=0.1"),
+        *("model.hidden_size=32", "model.n_blocks=2", "model.n_heads=2", "model.length=32"),
+        *("loader.batch_size=4", "trainer.max_steps=3", "lr_scheduler.warmup_steps=2"),
+        *("validation.num_samples=0", "logging.tensorboard=false"),
+    ]
+
+
+def metrics(folder):
+    path = Path(folder) / "metrics.json"
+    return json.loads(path.read_text()) if path.exists() else None
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def state(folder, name="last.ckpt"):
+    return torch.load(Path(folder) / "checkpoints" / name, weights_only=True)
+
+
+def assert_same_state(first, second):
+    for key in ("global_step", "state_dict", "ema", "optimizer", "lr"):
+        torch.testing.assert_close(first[key], second[key], rtol=0, atol=0)
+
+
+def start(*arguments, **environment):
+    command = [sys.executable, ROOT / "main.py", *map(str, arguments)]
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=os.environ | environment
+    )

@@ -1,0 +1,137 @@
+import numpy as np
+import pytest
+import torch
+
+from bd3lm import UserError
+from bd3lm.data.batch import Role
+from bd3lm.models.attention import flex, processor, tiles
+from bd3lm.models.attention.processor import AttentionProcessor
+from bd3lm.models.visibility import CLEAN, NOISY, Layout, dense_mask
+from tests import twin
+from tests.helpers import make_batch
+
+CPU = torch.device("cpu")
+SHAPES = {
+    "bd3lm": (4, (CLEAN, NOISY)),
+    "wide": (48, (CLEAN, NOISY)),
+    "mdlm": (10_000, (NOISY,)),
+    "ar": (1, (CLEAN,)),
+}
+
+
+def random_layout(kind, length, seed):
+    rng = np.random.default_rng(seed)
+    rows = [
+        np.diff([0, *sorted(rng.choice(np.arange(1, length + 1), count, replace=False))]) for count in (1, 4)
+    ]
+    batch, _ = make_batch(rows, length)
+    return batch, Layout.of(batch, *SHAPES[kind])
+
+
+@pytest.mark.parametrize("kind", SHAPES)
+def test_the_predicate_is_the_table_of_the_method(kind):
+    batch, layout = random_layout(kind, 60, 0)
+    mask, (size, streams) = dense_mask(layout.place, layout.place)[:, 0], SHAPES[kind]
+    for row in range(2):
+        segment, position, role = (
+            x.view(2, -1)[row].tolist() * len(streams)
+            for x in (batch.segment_ids(), batch.position_ids, batch.roles)
+        )
+        places = [(streams[i // 60] == NOISY, position[i]) for i in range(layout.width)]
+        for q in (i for i in range(layout.width) if role[i] != Role.PAD):
+            expected = [
+                segment[k] == segment[q] and twin.sees(places[q], places[k], size)
+                for k in range(layout.width)
+            ]
+            assert mask[row, q].tolist() == expected
+
+
+@pytest.mark.parametrize("kind", SHAPES)
+@pytest.mark.parametrize(("length", "cpu_kernel"), [(100, True), (200, False), (600, True)])
+def test_tiles_give_the_dense_outputs_and_gradients(monkeypatch, kind, length, cpu_kernel):
+    monkeypatch.setattr(tiles, "_has_cpu_kernel", lambda x: cpu_kernel)
+    monkeypatch.setattr(tiles, "_KEPT_MASK_ENTRIES", 50_000)
+    _, layout = random_layout(kind, length, length)
+    for queries in {length, layout.width}:
+        q = torch.randn(2, 4, queries, 8, requires_grad=True)
+        k, v = (torch.randn(2, 2, layout.width, 8, requires_grad=True) for _ in range(2))
+        scores = q @ k.repeat_interleave(2, 1).mT * 0.5
+        hidden = ~dense_mask(layout.place, layout.place)[:, :, -queries:]
+        expected = (scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v.repeat_interleave(2, 1)).transpose(
+            1, 2
+        )
+        got, weights = (tiles.TilePlan(layout, length, CPU).attend(q, k, v, 0.5), torch.randn_like(expected))
+        results = [(out, *torch.autograd.grad(out, (q, k, v), weights)) for out in (got, expected)]
+        torch.testing.assert_close(*results, atol=5e-5, rtol=1e-4)
+
+
+def test_empty_tiles_are_skipped():
+    def share(rows):
+        plan = tiles.TilePlan(Layout.of(make_batch(rows, 1024)[0], 4, (CLEAN, NOISY)), 1024, CPU)
+        return sum(128 * (run.stop - run.start) for tile in plan.tiles for run in tile.keys) / 2048**2
+
+    assert share([[1024]]) == (36 + 36 + 8) / 256
+    assert share([[256] * 4]) == (12 + 12 + 8) / 256
+
+
+@pytest.mark.parametrize("kind", SHAPES)
+@pytest.mark.parametrize("length", [32, 200, 640])
+def test_the_flex_mask_is_the_predicate(kind, length):
+    for seed in range(4):
+        _, layout = random_layout(kind, length, seed)
+        for queries in {length, layout.width}:
+            mask = flex.block_mask(layout, queries, CPU)
+
+            def spread(counts, indices, queries=queries, width=layout.width):
+                listed = torch.arange(indices.shape[-1]) < counts[..., None]
+                table = torch.zeros_like(listed).scatter(-1, indices.long(), listed)[:, 0]
+                return table.repeat_interleave(128, 1).repeat_interleave(128, 2)[:, :queries, :width]
+
+            asked = mask.mask_mod(
+                torch.arange(2)[:, None, None], 0, torch.arange(queries)[:, None], torch.arange(layout.width)
+            )
+            effective = spread(mask.full_kv_num_blocks, mask.full_kv_indices) | (
+                spread(mask.kv_num_blocks, mask.kv_indices) & asked
+            )
+            assert torch.equal(effective, dense_mask(layout.place, layout.place)[:, 0, -queries:])
+
+
+@torch.no_grad()
+def test_compiled_flex_agrees_with_sdpa():
+    for seed in range(2):
+        _, layout = random_layout("bd3lm", 256, seed)
+        q, k, v = torch.randn(3, 2, 2, 512, 16).unbind()
+        torch.testing.assert_close(
+            flex.FlexPlan(layout, 256, CPU).attend(q, k, v), tiles.TilePlan(layout, 256, CPU).attend(q, k, v)
+        )
+
+
+@pytest.mark.parametrize(
+    ("backend", "task", "message"),
+    [
+        ("flash", "training", "two streams"),
+        ("flash", "decoding", "speculative"),
+        ("flex", "training", "backward"),
+        ("flex", "decoding", "cache"),
+    ],
+)
+def test_a_back_end_that_cannot_serve_is_refused_by_name(fake_flash, backend, task, message):
+    with pytest.raises(UserError, match=f"{backend}.*{message}"):
+        AttentionProcessor(backend, task, "blocks", CPU, torch.bfloat16, 16)
+
+
+def test_auto_on_a_gpu_prefers_the_fast_paths_and_falls_back_with_one_warning(
+    fake_flash, monkeypatch, caplog
+):
+    def choose(requested, task, pattern):
+        return AttentionProcessor(requested, task, pattern, torch.device("cuda"), torch.bfloat16, 64).backend
+
+    monkeypatch.setattr(processor, "_try_out", lambda *args: None)
+    cases = [("training", "blocks"), ("training", "causal"), ("decoding", "full"), ("decoding", "blocks")]
+    assert [choose("auto", *case) for case in cases] == ["flex", "flash", "flash", "sdpa"]
+    processor._choose.cache_clear()
+    monkeypatch.setattr(processor, "_try_out", lambda *args: 1 / 0)
+    assert [choose("auto", "training", "blocks") for _ in range(2)] == ["sdpa", "sdpa"]
+    assert caplog.text.count("failed to start") == 1
+    with pytest.raises(UserError, match="flex failed to start"):
+        choose("flex", "training", "blocks")

@@ -1,0 +1,95 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import bd3lm
+from bd3lm.data.tokenizer import Tokenizer
+from tests.helpers import FAMILIES, lines, save_transformer, state
+
+CONVERT = ("model=pretrained", "model.name_or_path=original")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_untrained_at_block_1_is_the_original(run, family):
+    original, tokenizer = save_transformer("original", family), Tokenizer.load("bytes")
+    texts = ["one", "a second text", "and the third"]
+    Path("v.json").write_text(json.dumps(texts))
+    run(
+        "eval",
+        "mode=eval",
+        *CONVERT,
+        "block_size=1",
+        "data=files",
+        "data.valid=v.json",
+        "eval.estimator=exact",
+    )
+    for text, line in zip(texts, lines("eval/documents.jsonl"), strict=True):
+        ids = torch.tensor([[256, *tokenizer.encode(text), 256]])
+        assert line["nll_sum"] / line["tokens"] == pytest.approx(
+            float(original(ids, labels=ids).loss), abs=1e-4
+        )
+    run(
+        "sample",
+        "mode=sample",
+        *CONVERT,
+        "block_size=1",
+        "sampling.prompt=one",
+        "sampling.temperature=0",
+        "sampling.max_new_tokens=12",
+    )
+    greedy = original.generate(
+        torch.tensor([[256, *tokenizer.encode("one")]]), do_sample=False, max_new_tokens=12
+    )
+    assert lines("sample/samples.jsonl")[0]["token_ids"] == greedy[0, 4:].tolist()
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen3"])
+def test_lora_trains_adapters_and_mask_and_exports_them_merged(run, corpus, family):
+    before = dict(save_transformer("original", family).named_parameters())
+    data = ("data=files", f"data.train={corpus}")
+    arguments = (
+        *CONVERT,
+        *data,
+        "model.lora.rank=2",
+        "optim.lr=0.02",
+        "lr_scheduler.warmup_steps=0",
+        "validation.num_samples=0",
+    )
+    run("run", *arguments, "trainer.max_steps=2")
+    run("run", *arguments, "trainer.max_steps=3")
+    Path("original").rename("gone")
+    saved, merged = state("run"), bd3lm.load("run", "cpu").weights()
+    assert {name for name in saved["ema"] if "lora_" not in name} == {"backbone.mask_embedding"}
+    for name, weight in before.items():
+        stem, expected = f"backbone.lm.{name.removesuffix('.weight')}", weight
+        if f"{stem}.lora_A.default.weight" in saved["ema"]:
+            change = (
+                2
+                * saved["ema"][f"{stem}.lora_B.default.weight"]
+                @ saved["ema"][f"{stem}.lora_A.default.weight"]
+            )
+            assert change.abs().max() > 1e-4
+            expected = weight + (change.T if family == "gpt2" else change)
+        torch.testing.assert_close(merged[f"backbone.lm.{name}"], expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "arguments", "message"),
+    [
+        ({"model_type": "mamba"}, [], "not mamba"),
+        ({}, ["algo=mdlm"], "algo=mdlm"),
+        ({}, ["algo.time_conditioning=true"], "time"),
+        ({}, ["model.length=128"], "past the 64"),
+        ({}, ["model.hidden_size=64"], "contradicts"),
+        ({"n_layer": 3}, [], "lacks"),
+    ],
+)
+def test_what_cannot_work_is_refused(refused, capsys, change, arguments, message):
+    save_transformer("original", "gpt2")
+    path = Path("original/config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    capsys.readouterr()
+    assert message in refused("mode=sample", *CONVERT, *arguments)

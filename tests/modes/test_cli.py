@@ -1,0 +1,252 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import bd3lm
+from tests.helpers import PUBLISHED, ROOT, lines, metrics, save_transformer, sentences, toy
+
+SAMPLE = ("mode=sample", f"checkpoint={PUBLISHED}")
+CONFIGS = ROOT / "bd3lm" / "configs"
+
+
+def test_the_defaults_train_and_then_sample_the_newest_run(main, capsys):
+    main("trainer.max_steps=2", "trainer.limit_val_batches=1")
+    (folder,) = Path("outputs").glob("*/*")
+    assert all(
+        (folder / name).exists() for name in ("checkpoints/best.ckpt", "model/tokenizer.json", "loss.png")
+    )
+    assert list(folder.glob("tensorboard/events*")) and metrics(folder)["unigram_entropy"] > 5
+    main("mode=sample", "sampling.length=8")
+    output = capsys.readouterr().out
+    assert f"checkpoint={folder}" in output and "Attention for decoding on cpu: sdpa" in output
+    assert output.splitlines()[-1].startswith("Run folder: outputs/")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["mode=trian"], "Did you mean train?"),
+        (["model=huge"], "model=huge is not one of"),
+        (["trainer.max_step=3"], "no setting trainer.max_step"),
+        (["+trainer.nonsense=3"], "trainer.nonsense"),
+        (["data=files", "data.train=absent.txt"], "absent.txt"),
+        (["data.train=a.txt"], "data=files"),
+        (["block_size=5"], "block_size=5 must divide model.length=128"),
+        (["model.attn_backend=flash", "trainer.accelerator=cpu"], "needs a CUDA GPU"),
+        (["algo.time_conditioning=true"], "noise=loglinear"),
+        (["optim.lr=fast"], "optim.lr=fast"),
+        (["noise=clipped", "noise.low=0.9", "noise.high=0.5"], "noise.high"),
+        (["experiment=owt_finetune"], "needs checkpoint="),
+        (["mode=sample"], "no trained model"),
+        (["mode=sample", "checkpoint=outputs/absent"], "outputs/absent"),
+        ([*SAMPLE, "sampling.p_nucleus=1.5"], "sampling.p_nucleus=1.5"),
+        ([*SAMPLE, "sampling.prompt=a, b"], "quotes"),
+        ([*SAMPLE, "sampling.prompt=a=(b"], "quotes"),
+        ([*SAMPLE, "model.hidden_size=128"], "model.hidden_size=128 contradicts"),
+        ([*SAMPLE, "model=micro"], "contradicts"),
+        ([*SAMPLE, "algo=ar"], "algo=ar contradicts"),
+        ([*SAMPLE, "algo=mdlm", "block_size=4"], "block_size=4"),
+        ([*SAMPLE, "data.tokenizer=bytes", "algo.time_conditioning=true"], "time_conditioning"),
+        ([*SAMPLE, "mode=eval", "block_size=16", "eval.estimator=exact"], "orders or mc"),
+        ([*SAMPLE, "mode=embed", "block_size=1", "embed.pooling=first"], "embed.pooling=mean"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_mistakes_get_a_short_message_before_any_work(refused, arguments, message):
+    assert message in refused(*arguments)
+    assert not Path("cache").exists()
+
+
+def test_cut_off_weights_are_named(refused):
+    shutil.copytree(PUBLISHED, "model")
+    os.truncate("model/model.safetensors", 100_000)
+    assert "model.safetensors" in refused("mode=sample", "checkpoint=model")
+
+
+def test_typed_settings_apply_to_a_checkpoint_and_untyped_ones_do_not(train, run):
+    def shape(checkpoint, *arguments):
+        result = run("out", "mode=sample", f"checkpoint={checkpoint}", "sampling.length=3", *arguments)
+        return result["algo"], result["block_size"], result["length"]
+
+    train("eight", "block_size=8")
+    train("mdlm", "algo=mdlm")
+    assert shape("eight") == ("bd3lm", 8, 32)
+    assert shape("eight", "block_size=4", "model.length=128") == ("bd3lm", 4, 128)
+    assert shape("eight", "algo=mdlm") == shape("mdlm") == ("mdlm", 32, 32)
+    assert shape("mdlm", "block_size=4") == shape("mdlm", "algo=bd3lm") == ("bd3lm", 4, 32)
+    train("tuned", "checkpoint=mdlm", "block_size=16", "model.dropout=0.2", "optim.lr=0")
+    tuned, source = bd3lm.load("tuned"), bd3lm.load("mdlm")
+    assert (tuned.config.block_size, tuned.config.dropout) == (16, 0.2)
+    assert all(weight.equal(source.weights()[name]) for name, weight in tuned.weights().items())
+
+
+@pytest.mark.parametrize("prompt", ["007", "[a]", "true"])
+def test_a_prompt_that_looks_like_data_is_text(run, prompt):
+    run("out", *SAMPLE, f"sampling.prompt={prompt}")
+    assert lines("out/samples.jsonl")[0]["prompt"] == prompt
+
+
+@pytest.mark.parametrize("sampler", ["bd3lm", "speculative", "confidence", "entropy_bounded"])
+def test_the_command_line_and_python_give_the_same_samples(run, sampler):
+    run("out", *SAMPLE, f"sampling={sampler}", "seed=5")
+    samples = bd3lm.BD3LMSampler(reveal=sampler).generate(bd3lm.load(PUBLISHED), num_samples=4, seed=5)
+    assert lines("out/samples.jsonl") == [vars(sample) for sample in samples]
+
+
+def test_sweeps(main, corpus):
+    main("-m", *toy(corpus), "algo=bd3lm,mdlm,ar", "hydra.sweep.dir=algos")
+    assert [(metrics(f"algos/{n}")["block_size"], metrics(f"algos/{n}")["packing"]) for n in range(3)] == [
+        (4, "documents"),
+        (32, "wrap"),
+        (1, "documents"),
+    ]
+    main("-m", "mode=sample", "checkpoint=algos/0", "sampling.p_nucleus=0.1,1.0")
+    low, high = sorted(Path("outputs").glob("*/*/[01]"))
+    assert metrics(low)["entropy"] < metrics(high)["entropy"]
+
+
+@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+def test_launchers(corpus, launcher):
+    command = [
+        sys.executable,
+        ROOT / "main.py",
+        "-m",
+        *toy(corpus),
+        "block_size=4,16",
+        f"hydra/launcher={launcher}",
+    ]
+    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    (sweep,) = Path("outputs").glob("*/*")
+    assert [metrics(sweep / n)["block_size"] for n in "01"] == [4, 16]
+
+
+def hub_folder(field="text"):
+    Path("hub/data").mkdir(parents=True)
+    for split, texts in (
+        ("train", sentences(60)),
+        ("validation", ["a b c d e"] * 9),
+        ("test", ["f g h i j"] * 9),
+    ):
+        pq.write_table(
+            pa.table({field: texts, "label": [0] * len(texts)}), f"hub/data/{split}-00000-of-00001.parquet"
+        )
+    return ["data.path=hub", "data.subset=null", "data.revision=null"]
+
+
+@pytest.fixture
+def hub_cache(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+
+
+@pytest.mark.parametrize(
+    "name", ["ptb", "wikitext2", "wikitext103", "lm1b_gpt2", "lambada", "ag_news", "pubmed", "arxiv"]
+)
+def test_zero_shot_sets_on_a_folder_laid_out_like_the_hub(run, hub_cache, name):
+    local = hub_folder({"ptb": "sentence", "pubmed": "article", "arxiv": "article"}.get(name, "text"))
+    result = run(
+        "out",
+        "experiment=zero_shot",
+        f"data={name}",
+        *local,
+        f"checkpoint={PUBLISHED}",
+        f"data.tokenizer={PUBLISHED}",
+    )
+    assert (result["packing"], result["row_specials"], result["separator"]) == ("wrap", True, False)
+
+
+@pytest.mark.parametrize("corpus_name", ["lm1b", "owt"])
+def test_the_papers_two_stages_at_toy_size(run, corpus, hub_cache, corpus_name):
+    small = [
+        *hub_folder(),
+        "data.train='train[:-10]'",
+        "data.valid='train[-10:]'",
+        *toy(corpus)[2:],
+        "model.cond_dim=8",
+        "loader.global_batch_size=8",
+    ]
+    first = run("first", f"experiment={corpus_name}_pretrain", *small)
+    second = run("second", f"experiment={corpus_name}_finetune", "checkpoint=first", "block_size=8", *small)
+    assert [(r["algo"], r["block_size"], r["packing"]) for r in (first, second)] == [
+        ("mdlm", 32, "wrap"),
+        ("bd3lm", 8, "wrap"),
+    ]
+    assert 0.5 - 1e-9 <= second["noise_high"] - second["noise_low"] <= 0.9 + 1e-9
+    config = json.loads(Path("second/run.json").read_text())["config"]
+    assert (config["optim"]["lr"], config["optim"]["_target_"][-5:], config["model"]["name"]) == (
+        3e-4,
+        "AdamW",
+        "small",
+    )
+
+
+@pytest.mark.parametrize("kind", ["fixed", "variable"])
+def test_the_papers_sampling_at_toy_size(run, hub_cache, kind):
+    save_transformer("judge", "gpt2")
+    small = [
+        *hub_folder(),
+        "data.train=null",
+        "data.valid=test",
+        "sampling.num_samples=2",
+        "sampling.length=40",
+        "eval.judge=judge",
+    ]
+    assert (
+        run(
+            "out",
+            f"experiment=sample_{kind}_length",
+            f"checkpoint={PUBLISHED}",
+            f"data.tokenizer={PUBLISHED}",
+            *small,
+        )["gen_ppl"]
+        > 1
+    )
+
+
+def test_every_config_composes():
+    import hydra
+
+    with hydra.initialize_config_module("bd3lm.configs", version_base="1.3"):
+        for path in CONFIGS.glob("*/*.yaml"):
+            config = hydra.compose("config", [f"{path.parent.name}={path.stem}"])
+            assert config.optim.lr > 0 and config.model.length % config.block_size == 0, path
+        assert hydra.compose("config", ["model=pretrained"]).optim._target_.endswith("AdamW")
+
+
+def test_prepare_fills_the_cache_that_training_uses(main, train, corpus):
+    main(*toy(corpus), "mode=prepare", "data.tokenizer=bpe")
+    before = {path: path.stat().st_mtime_ns for path in Path("cache").glob("*/*/*")}
+    train("run", "data.tokenizer=bpe")
+    assert len(before) == 5 and before == {
+        path: path.stat().st_mtime_ns for path in Path("cache").glob("*/*/*")
+    }
+
+
+def test_the_wheel_trains_sweeps_and_samples_beside_the_users_own_modules(corpus, tmp_path):
+    shutil.copytree(ROOT / "bd3lm", "source/bd3lm", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, "source")
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run(
+        [*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir=dist", "./source"], check=True
+    )
+    subprocess.run([*pip, "install", "--no-deps", "--target=site", *Path("dist").iterdir()], check=True)
+    Path("user/data").mkdir(parents=True)
+    Path("user/models.py").write_text("raise SystemExit('the wrong models.py')")
+    for arguments in (["-m", *toy(corpus), "block_size=4,8"], ["mode=sample", "sampling.replay=true"]):
+        subprocess.run(
+            [tmp_path / "site/bin/bd3lm", *arguments],
+            cwd="user",
+            check=True,
+            env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
+        )
+    (record,) = Path("user/outputs").glob("*/*/.hydra/hydra.yaml")
+    assert len(lines(record.parent.parent / "samples.jsonl")) == 4

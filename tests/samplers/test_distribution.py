@@ -1,0 +1,132 @@
+"""The samplers' frequencies against enumerated probabilities."""
+
+import collections
+import functools
+import itertools
+import math
+
+import pytest
+import torch
+
+from bd3lm import BD3LMSampler
+from bd3lm.samplers.filters import TokenFilter, draw
+from tests import twin
+from tests.helpers import make_model
+
+SAMPLES = 6000
+
+
+@functools.cache
+def model_of(**settings):
+    return make_model(**{"n_letters": 2, "scale": 0.8, "length": 8} | settings)
+
+
+def surprise(model, exact, length, prompt="", **settings):
+    """Pearson's statistic in standard deviations above its mean, with rare outcomes pooled."""
+    sampler = BD3LMSampler(length=length, batch_size=SAMPLES, **{"p_nucleus": 1.0} | settings)
+    counts = collections.Counter(
+        tuple(s.token_ids) for s in sampler.generate(model, num_samples=SAMPLES, prompts=[prompt], seed=0)
+    )
+    assert sum(exact.values()) == pytest.approx(1)
+    assert all(exact[outcome] > 0 for outcome in counts)
+    cells = [(counts[outcome], SAMPLES * p) for outcome, p in exact.items() if SAMPLES * p >= 5]
+    cells.append((SAMPLES - sum(seen for seen, _ in cells), SAMPLES - sum(due for _, due in cells)))
+    assert len(cells) > 3
+    statistic = sum((seen - due) ** 2 / max(due, 1) for seen, due in cells)
+    return (statistic - len(cells)) / math.sqrt(2 * len(cells))
+
+
+def first_hitting(model, length, prompt="", p=1.0):
+    prefix = [2, *model.tokenizer.encode(prompt)]
+    change = (lambda probs: twin.nucleus(probs, p)) if p < 1 else (lambda probs: probs)
+    outcomes = itertools.product(range(3), repeat=length - len(prefix))
+    return {rest: twin.likelihood(model, prefix + list(rest), len(prefix), change)[0] for rest in outcomes}
+
+
+@pytest.mark.parametrize("p", [1.0, 0.9])
+@pytest.mark.parametrize(
+    "rule",
+    [{}, {"reveal": "speculative", "draft_length": 3}, {"reveal": "speculative", "draft_length": 1}],
+    ids=str,
+)
+@pytest.mark.parametrize("family", [None, "llama"])
+def test_frequencies_match_f(family, rule, p):
+    model = model_of(family=family)
+    assert surprise(model, first_hitting(model, 8, "ab", p), 8, "ab", p_nucleus=p, **rule) < 4
+
+
+@pytest.mark.parametrize(
+    "rule", [{}, {"first_hitting": False}, {"reveal": "speculative", "draft_length": 3}], ids=str
+)
+@pytest.mark.parametrize("algo", ["mdlm", "ar"])
+def test_mdlm_and_ar_match_f(algo, rule):
+    model = model_of(algo=algo, length=6)
+    assert surprise(model, first_hitting(model, 6), 6, **rule) < 4
+
+
+def test_the_frequency_test_notices_an_approximate_sampler():
+    model = model_of(family=None)
+    assert (
+        surprise(model, first_hitting(model, 8, "ab"), 8, "ab", reveal="confidence", confidence_threshold=0)
+        > 10
+    )
+
+
+@pytest.mark.parametrize("timed", [False, True])
+@torch.no_grad()
+def test_ancestral_steps_match_their_enumerated_chain(timed):
+    model = model_of(time_conditioning=timed, noise="square")
+    rates, states = [1.0, 0.7**2, 0.4**2, 0.0], {(2, 3, 3, 3): 1.0}
+    for rate, later in itertools.pairwise(rates):
+        following = collections.defaultdict(float)
+        for state, mass in states.items():
+            probs = twin.log_probs(model, state, state, [rate] * 4).exp() * (1 - later / rate)
+            probs[:, 3] = later / rate
+            options = [
+                list(enumerate(probs[i].tolist())) if token == 3 else [(token, 1.0)]
+                for i, token in enumerate(state)
+            ]
+            for choice in itertools.product(*options):
+                following[tuple(token for token, _ in choice)] += mass * math.prod(p for _, p in choice)
+        states = following
+    exact = {state[1:]: mass for state, mass in states.items()}
+    assert surprise(model, exact, 4, first_hitting=False, num_steps=3, eps=0.1) < 4
+
+
+@torch.no_grad()
+def test_first_hitting_with_time_matches_quadrature():
+    """Of two masks, the first falls at the larger of two uniform rates, and the second at the smaller."""
+    model, exact = model_of(time_conditioning=True, noise="square"), collections.defaultdict(float)
+    grid = [(index + 0.5) / 60 for index in range(60)]
+    probs = functools.cache(lambda state, rate: twin.log_probs(model, state, state, [rate] * 4).exp())
+    for (first, second), (a, b) in itertools.product([(2, 3), (3, 2)], itertools.product(range(3), repeat=2)):
+        state, final = [2, 0, 3, 3], {first: a, second: b}
+        state[first] = a
+        early = [float(probs((2, 0, 3, 3), rate)[first, a]) for rate in grid]
+        late = [float(probs(tuple(state), rate)[second, b]) for rate in grid]
+        exact[final[2], final[3]] += (
+            sum(early[i] * late[j] * (1 if j < i else 0.5) for i in range(60) for j in range(i + 1)) / 3600
+        )
+    assert surprise(model, exact, 4, "a") < 4
+
+
+@pytest.mark.parametrize("rule", ["within", "covering"])
+@pytest.mark.parametrize("p", [0.01, 0.52, 0.9, 0.999])
+@pytest.mark.parametrize("sharpness", [0, 1, 8])
+def test_filters_equal_a_full_sort(rule, p, sharpness):
+    logits = (torch.randn(3, 301) * sharpness).round(decimals=1)  # Rounded, so that there are ties.
+    expected = [twin.nucleus((row.double() / 0.7).softmax(0), p, rule) for row in logits]
+    torch.testing.assert_close(TokenFilter(0.7, None, p, rule)(logits), torch.stack(expected))
+
+
+def test_top_k_comes_before_the_nucleus():
+    logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log()
+    assert TokenFilter(top_k=3, p_nucleus=0.75)(logits).tolist() == [0, 1, 0, 0]
+    assert TokenFilter(top_k=3, p_nucleus=0.8)(logits).tolist() == pytest.approx([0, 4 / 7, 0, 3 / 7])
+
+
+def test_draws_reach_a_tail_that_float32_would_cut_and_tell_large_ids_apart():
+    probs = torch.zeros(3, 151_003, dtype=torch.float64)
+    probs[:, 151_000], probs[:, 151_001] = 1 - 1e-12, 1e-12
+    uniform = torch.tensor([0, 1 - 1e-11, 1 - 2**-53], dtype=torch.float64)
+    assert draw(probs, uniform).tolist() == [151_000, 151_000, 151_001]

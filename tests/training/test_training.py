@@ -1,0 +1,249 @@
+import csv
+import errno
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import bd3lm
+from bd3lm.diffusion.loss import DiffusionLoss
+from bd3lm.diffusion.noise.clipped import Clipped
+from bd3lm.diffusion.noise.count import Count
+from bd3lm.diffusion.objectives.base import objective_for
+from bd3lm.evaluation import interval_search
+from bd3lm.evaluation.plots import read_curves
+from bd3lm.training import optimizers
+from bd3lm.training.datamodule import BatchSizes, Steps
+from bd3lm.training.module import DiffusionModule
+from tests.helpers import assert_same_state, lines, make_model, make_store, save_transformer, state, toy
+
+
+def test_passes_of_2_and_14_tokens_give_the_whole_batchs_gradient(tmp_path):
+    model = make_model(packing="documents")
+    objective = objective_for(model.config)
+    rows = objective.pack(make_store(tmp_path, ["a", "abcdefghiabcd"], model.tokenizer), model.tokenizer)
+    assert sorted(rows.counts) == [2, 14]
+
+    def gradients(per_pass):
+        batch = Steps(rows, objective, BatchSizes(per_pass, 2), seed=0)[0, Count()]
+        assert batch.tokens == 16 and len(batch.passes) == 2 // per_pass
+        return torch.autograd.grad(sum(map(DiffusionLoss(model), batch.passes)), list(model.parameters()))
+
+    torch.testing.assert_close(gradients(1), gradients(2))
+
+
+def test_each_epoch_has_every_row_once_in_a_new_order(tmp_path):
+    model = make_model()
+    rows = objective_for(model.config).pack(
+        make_store(tmp_path, ["abc"] * 28, model.tokenizer), model.tokenizer
+    )
+    steps = Steps(rows, objective_for(model.config), BatchSizes(2, 2), seed=0)
+    first, second = np.reshape([steps._row_at(position) for position in range(14)], (2, 7)).tolist()
+    assert sorted(first) == sorted(second) == list(range(7)) and first != second
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["loader.num_workers=0", "optim=adamw"],
+        ["loader.num_workers=2"],
+        ["loader.num_workers=2", "noise=clipped", "noise.search=true", "trainer.val_check_interval=3"],
+    ],
+    ids=str,
+)
+def test_3_and_3_steps_equal_6(train, options):
+    options = [*options, "model.dropout=0.1", "lr_scheduler.warmup_steps=5", "lr_scheduler.decay_fraction=0"]
+    whole = train("whole", *options, "trainer.max_steps=6", "loader.num_workers=0")
+    for steps in (3, 6):
+        parts = train("parts", *options, f"trainer.max_steps={steps}")
+    assert_same_state(state("whole"), state("parts"))
+    assert (parts["step"], parts["val_nelbo"]) == (6, whole["val_nelbo"])
+
+
+def test_activation_checkpointing_changes_nothing(train):
+    train("plain", "model.dropout=0.1")
+    train("saving", "model.dropout=0.1", "training.activation_checkpointing=true")
+    assert_same_state(state("plain"), state("saving"))
+
+
+def test_the_ema_follows_its_formula_and_is_what_is_exported_and_validated(train, run, corpus):
+    metrics = train("run", "trainer.val_check_interval=1", "trainer.max_steps=5")
+    before, after = state("run", "previous.ckpt"), state("run")
+    assert (before["global_step"], after["global_step"]) == (4, 5)
+    expected = {
+        name: 6 / 15 * before["ema"][name] + 9 / 15 * weight for name, weight in after["state_dict"].items()
+    }
+    torch.testing.assert_close(after["ema"], expected)
+    assert any(not torch.equal(after["ema"][name], weight) for name, weight in after["state_dict"].items())
+    for checkpoint in ("run", "run/model", "run/checkpoints/last.ckpt"):
+        torch.testing.assert_close(bd3lm.load(checkpoint, "cpu").weights(), after["ema"], rtol=0, atol=0)
+    scored = run("eval", *toy(corpus), "mode=eval", "checkpoint=run", "seed=0", "eval.num_draws=2")
+    assert scored["nelbo"] == pytest.approx(metrics["val_nelbo"], abs=1e-6)
+
+
+def test_intervals_count_optimiser_steps_under_accumulation(train):
+    Path("seven.json").write_text(json.dumps([letter * 30 for letter in "abcdefgh"]))
+    accumulate = ("data.train=seven.json", "loader.batch_size=1", "loader.global_batch_size=3")
+    train("run", *accumulate, "trainer.val_check_interval=2", "trainer.max_steps=3")
+    train("run", *accumulate, "trainer.val_check_interval=2", "trainer.max_steps=7")
+    assert list(read_curves(Path("run"))["val_nelbo"]) == [2, 3, 4, 6, 7]
+
+
+def test_a_longer_run_takes_the_longer_schedules_rate(train):
+    for steps in (5, 10):
+        train("run", f"trainer.max_steps={steps}", "optim.lr=0.01", "trainer.log_every_n_steps=1")
+    with Path("run/logs/version_1/metrics.csv").open() as file:
+        rates = [float(line["lr"]) for line in csv.DictReader(file) if line["lr"]]
+    assert rates == pytest.approx([0.01, 0.01, 0.0075, 0.005, 0.0025])
+
+
+def test_muon_agrees_with_torchs():
+    ours, theirs = (torch.nn.Parameter(torch.ones(40, 24)) for _ in range(2))
+    steppers = [
+        optimizers.Muon([{"params": [ours], "in_layers": True}], lr=0.1, weight_decay=0.1),
+        torch.optim.Muon([theirs], lr=0.1, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+    ]
+    for grad in torch.randn(3, 40, 24):
+        ours.grad, theirs.grad = grad.clone(), grad.clone()
+        for stepper in steppers:
+            stepper.step()
+    assert (ours - theirs).norm() < 0.03 * (theirs - 1).norm()  # torch's iterates in bfloat16.
+    large = torch.randn(2, 300, 256)
+    assert 0.5 < torch.linalg.svdvals(optimizers.orthogonalise(large)).min() < 1
+
+
+def test_the_search_takes_the_interval_whose_rows_vary_least(tmp_path, monkeypatch):
+    model = make_model()
+    rows = objective_for(model.config).pack(
+        make_store(tmp_path, ["abcdefgh"] * 60, model.tokenizer), model.tokenizer
+    )
+    grid = [Clipped(0.0, 0.1, False), Clipped(0.9, 1.0, False), Clipped(0.1, 0.5, False)]
+    monkeypatch.setattr(Clipped, "candidates", lambda self: grid)
+    assert interval_search.steadiest_interval(model, rows, Clipped(), 8) == grid[1]
+
+
+@pytest.mark.parametrize(
+    "options", [["trainer.precision=bf16-mixed"], ["noise=cosine", "algo.time_conditioning=true"]], ids=str
+)
+def test_other_recipes_learn(train, options):
+    assert train("run", *options, "trainer.max_steps=30")["val_nelbo"] < 3.5
+
+
+@pytest.mark.parametrize("algo", ["bd3lm", "ar"])
+def test_a_model_of_short_documents_ends_its_samples(train, run, algo):
+    Path("short.json").write_text(json.dumps(["ab" * size + "." for size in range(1, 6)] * 8))
+    train(
+        "outputs/run",
+        f"algo={algo}",
+        "data.train=short.json",
+        "data.valid=short.json",
+        "trainer.max_steps=120",
+    )
+    run(
+        "out",
+        "mode=sample",
+        "sampling.num_samples=16",
+        "sampling.length=64",
+        "sampling.nucleus_rule=covering",
+    )
+    samples = lines("out/samples.jsonl")
+    assert all(sample["stop_reason"] == "eos" and sample["token_ids"][-1] == 256 for sample in samples)
+    assert len({len(sample["token_ids"]) for sample in samples}) > 1
+
+
+@pytest.mark.parametrize("backbone", ["dit", "pretrained"])
+def test_fine_tuning_on_pairs_answers_held_out_prompts(train, run, corpus, backbone):
+    """The task: say the prompt's last letter twice, in capitals."""
+    prompts = [a + b + c for a in "abcd" for b in "abcd" for c in "abcd"]
+    held_out = prompts[::9]
+    pairs = [{"q": prompt + "?", "a": prompt[-1].upper() * 2} for prompt in prompts if prompt not in held_out]
+    Path("pairs.json").write_text(json.dumps(pairs))
+    Path("prompts.txt").write_text("".join(f"{prompt}?\n" for prompt in held_out))
+    options = [
+        "data.train=pairs.json",
+        "data.prompt_field=q",
+        "data.response_field=a",
+        "trainer.max_steps=150",
+    ]
+    if backbone == "pretrained":
+        save_transformer("original", "llama")
+        options += ["model=pretrained", "model.name_or_path=original", "model.n_heads=4", "optim.lr=5e-3"]
+    train("run", *options)
+    run("out", "mode=sample", "checkpoint=run", "sampling.prompts_file=prompts.txt", "sampling.num_samples=1")
+    assert [(s["text"], s["stop_reason"]) for s in lines("out/samples.jsonl")] == [
+        (p[-1].upper() * 2, "eos") for p in held_out
+    ]
+
+
+def test_a_model_trained_on_conversations_samples_with_the_template(train):
+    chats = [
+        {"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": "ok"}]} for q in "abcd"
+    ]
+    Path("chats.json").write_text(json.dumps(chats))
+    train("run", "data.train=chats.json")
+    model = bd3lm.load("run")
+    row = bd3lm.BD3LMSampler(max_new_tokens=1).generate(model, prompts=["hi"], return_tensors=True)[0]
+    assert model.tokenizer.decode(row[1:-1].tolist()) == "User:\nhi\n\nAssistant:\n"
+
+
+def test_nan_stops_the_run_and_leaves_the_last_good_checkpoint(refused, corpus, monkeypatch):
+    step = DiffusionModule.training_step
+
+    def poisoned(self, batch):
+        if batch.step == 3:
+            self.model.backbone.blocks[0].attn_qkv.weight.data.fill_(torch.nan)
+        return step(self, batch)
+
+    monkeypatch.setattr(DiffusionModule, "training_step", poisoned)
+    assert "NaN" in refused(
+        *toy(corpus), "trainer.max_steps=9", "checkpointing.every_n_steps=2", "hydra.run.dir=run"
+    )
+    assert state("run")["global_step"] == 2 and bd3lm.load("run").config.length == 32
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:200_000] + bytes(4000) + b[204_000:]]
+)
+def test_a_damaged_last_checkpoint_falls_back_to_the_one_before(train, capsys, damage):
+    options = ("trainer.max_steps=4", "checkpointing.every_n_steps=2")
+    train("run", *options)
+    expected, path = state("run"), Path("run/checkpoints/last.ckpt")
+    path.write_bytes(damage(path.read_bytes()))
+    train("run", *options)
+    assert "Falling back to previous.ckpt, at step 2" in capsys.readouterr().out
+    assert_same_state(state("run"), expected)
+
+
+def test_a_full_disk_keeps_the_older_checkpoint(train, refused, corpus, monkeypatch):
+    train("run")
+    save = torch.save
+
+    class Full:
+        def __init__(self, file):
+            self.file = file
+
+        def write(self, data):
+            if self.file.tell() > 5000:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return self.file.write(data)
+
+        def flush(self):
+            pass
+
+    monkeypatch.setattr(torch, "save", lambda value, file: save(value, Full(file)))
+    assert "No space left" in refused(*toy(corpus), "trainer.max_steps=5", "hydra.run.dir=run")
+    assert state("run")["global_step"] == 3 and not list(Path("run/checkpoints").glob(".*"))
+
+
+def test_a_changed_model_or_corpus_cannot_resume(train, refused, corpus):
+    train("run")
+    again = (*toy(corpus), "hydra.run.dir=run")
+    assert "hidden_size" in refused(*again, "model.hidden_size=64")
+    assert "block_size" in refused(*again, "block_size=8")
+    assert "at step 3" in refused(*again, "trainer.max_steps=2")
+    assert "mode=train" in refused(*again, "mode=sample", "checkpoint=run")
+    corpus.write_text(corpus.read_text().replace("cat", "bat"))
+    assert "training data" in refused(*again)
+    assert json.loads(Path("run/run.json").read_text())["status"] == "finished"
