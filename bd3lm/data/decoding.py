@@ -133,7 +133,12 @@ class TextFile:
             text = io.TextIOWrapper(file, self.encoding, "bd3lm.mark", newline=None)
             fresh = True
             while chunk := text.readline(_CHUNK):
-                if "\udcff" in chunk or "\0" in chunk:
+                if "\0" in chunk:
+                    raise UserError(
+                        f"{self.path}, line {line}: a NUL byte, so this is binary or not {self.encoding}. "
+                        "Remove it, or name the encoding with data.encoding."
+                    )
+                if "\udcff" in chunk:
                     raise UserError(
                         f"{self.path}, line {line}: this is not {self.encoding} text. "
                         "Save the file as UTF-8, or name its encoding with data.encoding."

@@ -85,24 +85,30 @@ class FileSource:
 
     def documents(self) -> Iterator[Document]:
         for path in self.files:
-            kind = _format(path)
-            if kind in (".parquet", ".arrow"):
-                yield from self.fields.documents(arrow_records(path, kind == ".parquet"), f"{path}, row")
-                continue
-            file = TextFile(path, self.encoding)
-            if kind not in _PLAIN:
-                tabular = kind in (".csv", ".tsv")
-                records = (
-                    csv_records(file, kind == ".tsv", self.fields.names) if tabular else json_records(file)
-                )
-                yield from self.fields.documents(records, f"{path}, line")
-            elif self.fields.prompt is not None:
-                raise UserError(f"{path} has no fields, so data.prompt_field cannot apply to it.")
+            documents = self._read(path)
+            if (first := next(documents, None)) is None:
+                log.warning("%s holds no document.", path)
             else:
-                split_on = self.split_on if kind == ".txt" else "file"
-                if split_on == "auto":
-                    split_on = _choose_split(file, self.files[path])
-                yield from map(Document, split_text(file.lines(), split_on, str(path)))
+                yield first
+                yield from documents
+
+    def _read(self, path: Path) -> Iterator[Document]:
+        kind = _format(path)
+        if kind in (".parquet", ".arrow"):
+            return self.fields.documents(arrow_records(path, kind == ".parquet"), f"{path}, row")
+        file = TextFile(path, self.encoding)
+        if kind in (".csv", ".tsv"):
+            return self.fields.documents(
+                csv_records(file, kind == ".tsv", self.fields.names), f"{path}, line"
+            )
+        if kind not in _PLAIN:
+            return self.fields.documents(json_records(file), f"{path}, line")
+        if self.fields.prompt is not None:
+            raise UserError(f"{path} has no fields, so data.prompt_field cannot apply to it.")
+        split_on = self.split_on if kind == ".txt" else "file"
+        if split_on == "auto":
+            split_on = _choose_split(file, self.files[path])
+        return map(Document, split_text(file.lines(), split_on, str(path)))
 
 
 def _stamp(path: Path) -> object:

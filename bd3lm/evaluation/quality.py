@@ -31,11 +31,15 @@ def diversity(texts: Sequence[Sequence[int]]) -> dict[str, float]:
     }
 
 
-def sampling_figures(samples: Sequence[Sample]) -> dict[str, float]:
+def generated_tokens(samples: Sequence[Sample], given: Sequence[bool] = ()) -> int:
+    """The tokens that were kept, less those that a template marks as `given`."""
+    return sum(len(sample.token_ids) - sum(given[: len(sample.token_ids)]) for sample in samples)
+
+
+def sampling_figures(samples: Sequence[Sample], given: Sequence[bool] = ()) -> dict[str, float]:
     attempts = sum(sample.attempts for sample in samples)
     return {
-        "tokens_per_nfe": sum(len(sample.token_ids) for sample in samples)
-        / sum(sample.nfe for sample in samples),
+        "tokens_per_nfe": generated_tokens(samples, given) / sum(sample.nfe for sample in samples),
         **diversity([sample.token_ids for sample in samples]),
         "redraw_rate": 1 - len(samples) / attempts,
         "low_entropy_rate": sum(sample.stop_reason == "low_entropy" for sample in samples) / len(samples),

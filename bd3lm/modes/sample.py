@@ -60,10 +60,9 @@ def run(job: Job) -> None:
     if replay is not None:
         write_text(job.folder / "replay.html", replay.page())
 
-    figures: dict[str, Any] = {
-        "tokens_per_second": sum(len(sample.token_ids) for sample in samples) / seconds
-    }
-    figures |= quality.sampling_figures(samples)
+    given = [token != model.config.mask_id for row in rows[:1] for token in row.request.template]
+    figures: dict[str, Any] = {"tokens_per_second": quality.generated_tokens(samples, given) / seconds}
+    figures |= quality.sampling_figures(samples, given)
     if judge is not None and held_out is not None:
         figures |= _judged(judge, model.tokenizer, samples, held_out)
     if leads:

@@ -178,3 +178,8 @@ def test_generative_perplexity_comes_with_what_could_flatter_it(run, corpus):
     assert [
         figures[key] for key in ("entropy", "repetition", "redraw_rate", "tokens_per_nfe")
     ] == pytest.approx([1.5 * math.log(2), 0.3, 0.5, 0.5])
+
+
+def test_a_templates_given_tokens_do_not_count_as_generated(run):
+    metrics = run("out", "mode=sample", f"checkpoint={PUBLISHED}", "sampling.template='a<gap:2>bcdefgh'")
+    assert (metrics["mean_length"], metrics["tokens_per_nfe"]) == (10, 1)

@@ -18,7 +18,11 @@ SAMPLES = 6000
 
 @functools.cache
 def model_of(**settings):
-    return make_model(**{"n_letters": 2, "scale": 0.8, "length": 8} | settings)
+    model = make_model(**{"n_letters": 2, "scale": 1.5, "length": 8} | settings)
+    if not model.config.transformer:  # Flat enough for a nucleus to leave a choice.
+        for parameter in model.backbone.output_layer.linear.parameters():
+            parameter.data.mul_(0.2)
+    return model
 
 
 def surprise(model, exact, length, prompt="", **settings):
