@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from bd3lm.errors import Interrupted, UserError, first_line
-from bd3lm.modes.job import Job
+from bd3lm.modes.job import Job, no_such_setting
 from bd3lm.modes.launch import launch
 from bd3lm.terminal import console, printable, say
 
@@ -56,7 +56,7 @@ def _explain(error: Exception) -> str:
     if missing := re.search(r"Could not find '(.*)/([^/]*)'\s+Available options in '.*':((?:\n\t.*)+)", text):
         return f"{missing[1]}={missing[2]} is not one of {', '.join(missing[3].split())}."
     if unknown := re.search(r"Could not override '([^']*)'", text):
-        return f"There is no setting {unknown[1]}. --help lists them, and +{unknown[1]}=... adds one."
+        return str(no_such_setting(unknown[1]))
     if type(error).__name__ == "OverrideParseException" or "Ambiguous value" in text:
         where = getattr(error, "override", None) or first_line(error)
         advice = "Put text in quotes, as in 'key=\"a, b\"'. To sweep over values, add -m."
@@ -72,6 +72,10 @@ def main() -> None:
         _exit(f"Error: {error}")
     except (HydraException, OmegaConfBaseException) as error:
         _exit(f"Error: {_explain(error)}")
+    except ValueError as error:
+        if "Config group override" not in str(error):
+            raise
+        _exit(f"Error: {first_line(error)}")
     except BrokenPipeError:
         sys.exit(128 + signal.SIGPIPE)
     except OSError as error:

@@ -67,6 +67,7 @@ class BD3LMHarness(TemplateLM):
             self.model = load(checkpoint, self._device, precision, tokenizer=tokenizer)
         else:
             self.model = _convert(str(pretrained), block_size).place(self._device, precision).eval()
+        self.model.attn_backend = "sdpa"  # Each batch has its own width, and flex would compile for each.
         self.batch_size = (max_batch_size or 8) if str(batch_size).startswith("auto") else int(batch_size)
         check_int("batch_size", self.batch_size)
         config, self._tokenizer = self.model.config, self.model.tokenizer

@@ -14,6 +14,7 @@ from bd3lm.data.tokenizer import Tokenizer, looks_like_hub_id
 from bd3lm.errors import UserError, first_line
 from bd3lm.models.devices import resolve_device, resolve_dtype
 from bd3lm.models.model import LanguageModel
+from bd3lm.storage import read_json
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +33,14 @@ def find(checkpoint: str | os.PathLike[str], tokenizer: str | None = None) -> tu
 def _describe(name: str) -> Saved:
     path = Path(name).expanduser()
     if path.is_file():
-        return read_ckpt(path)
-    for folder in (path, path / "model"):
-        if (folder / "config.json").is_file():
-            return read_folder(folder)
+        return (
+            read_folder(path.parent) if path.name in ("model.safetensors", "config.json") else read_ckpt(path)
+        )
+    if (path / "config.json").is_file():
+        return read_folder(path)
+    exported = path / "model" / "config.json"
+    if exported.is_file() and not _trained_on(path, exported):
+        return read_folder(exported.parent)
     if latest := latest_state(path / "checkpoints"):
         log.info("%s has not finished, so its model comes from %s.", path, latest[0].name)
         return describe_state(latest[1], latest[0])
@@ -59,6 +64,13 @@ def _describe(name: str) -> Saved:
         raise UserError(
             f"checkpoint={name} is not a file, a folder or a model on the Hub: {first_line(error)}"
         ) from error
+
+
+def _trained_on(run: Path, exported: Path) -> bool:
+    """Whether the run has gone on since its export, which is then that of an earlier end."""
+    last, record = run / "checkpoints" / LAST, run / "run.json"
+    unfinished = record.is_file() and read_json(record).get("status") != "finished"
+    return unfinished and last.exists() and last.stat().st_mtime_ns > exported.stat().st_mtime_ns
 
 
 def newest_run(root: Path) -> Path:

@@ -106,7 +106,9 @@ def detect_encoding(path: Path) -> str:
     valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
     # Accents come singly. Mostly runs of high bytes would be Cyrillic, Greek or Asian code pages.
     in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{4,}", chunk)))
-    if invalid and not valid and 2 * in_runs <= invalid:
+    # Pairs such as ß“ are valid UTF-8 by chance, but not for Latin letters or punctuation.
+    by_chance = invalid > valid and not re.search("[\xa0-\u017f\u2000-\u20ff]", text)
+    if by_chance and 2 * in_runs <= invalid:
         log.warning("%s is not UTF-8: reading it as Windows-1252 (data.encoding sets another).", path)
         return "cp1252"
     return "utf-8"

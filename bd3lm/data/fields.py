@@ -77,11 +77,18 @@ class Fields:
             for name, value in record.items()
             if isinstance(value, str) and column_key(name) not in _LABELS and not _is_number(value)
         ]
-        if len(texts) != 1:
+        if len(texts) != 1 or any(_rivals(value, record[texts[0]]) for value in record.values()):
             remedy = "Choose with data.text_field" if self.text == "text" else "Name one so"
             raise UserError(f"{where}: no field is named {self.text} among {_listed(record)}. {remedy}.")
         log.info("%s: reading the only text field, %r.", where, texts[0])
         return texts[0]
+
+
+def _rivals(value: object, text: str) -> bool:
+    """Whether `value` may be the record's real content, and `text` only its label."""
+    if value is None:
+        return len(text.split()) < 2
+    return isinstance(value, list | dict) and len(str(value)) > len(text) and "'" in str(value)
 
 
 def _is_number(text: str) -> bool:
@@ -110,7 +117,8 @@ def _text(value: object, where: str, name: str) -> str:
     if value is None:
         return ""
     if not isinstance(value, str):
-        raise UserError(f"{where}: the field {name} must be text, not {_kind(value)}.")
+        advice = ' Save one record a document (in pandas, orient="records").' * isinstance(value, list | dict)
+        raise UserError(f"{where}: the field {name} must be text, not {_kind(value)}.{advice}")
     if len(value) > decoding.MAX_DOCUMENT_CHARS:
         raise decoding.too_long(where)
     if not value.isascii():

@@ -42,9 +42,12 @@ def _expand(key: str, pattern: str) -> list[Path]:
     for match in matches:
         inside = glob.glob(f"{glob.escape(str(match))}/**", recursive=True) if match.is_dir() else []
         found |= {file for file in [match, *map(Path, inside)] if not file.is_dir()}
-    # The JSON files that `datasets` saves beside its Arrow files describe them.
-    described = {file.parent for file in found if _format(file) == ".arrow"}
-    found -= {folder / name for folder in described for name in ("state.json", "dataset_info.json")}
+    if splits := [file.parent for file in found if file.name == "dataset_dict.json"]:
+        raise UserError(f"{key}: {splits[0]} holds several splits. Name one, such as {splits[0] / 'train'}.")
+    # `datasets` saves descriptions, and the results of its `map`, beside the data.
+    for folder in {file.parent for file in found if _format(file) == ".arrow"}:
+        if (folder / "state.json").exists() or (folder / "dataset_info.json").exists():
+            found -= {folder / "state.json", folder / "dataset_info.json", *folder.glob("cache-*.arrow")}
     known = sorted(file for file in found if _format(file) in FORMATS)
     if not known:
         raise UserError(f"{key}: {pattern} holds no file that ends in one of {', '.join(FORMATS)}.")

@@ -36,13 +36,22 @@ def _find_header(file: TextFile, tabs: bool, wanted: Collection[str]) -> tuple[i
     for number, line in enumerate(head[top:], start=top):
         naming = [d for d in delimiters if set(cells(line, d)).intersection(wanted)]
         if naming:
-            return number, max(naming, key=lambda d: len(cells(line, d)))
+            delimiter = max(naming, key=lambda d: len(cells(line, d)))
+            width, above = len(cells(line, delimiter)), cells(head[number - 1], delimiter)
+            if number > top and sum(map(bool, above)) == width > 1:
+                raise UserError(
+                    f"{file.path}, line {number + 1}: this may be the header, or a row below another. "
+                    "Name the column with data.text_field, or put a blank line below the title."
+                )
+            return number, delimiter
     # No known name: the header is the first line that looks like names and is as wide as the next.
     filled = [(n, line) for n, line in enumerate(head) if n >= top and line.strip(delimiters + " \n")]
     for (number, line), (_, below) in itertools.pairwise(filled):
         delimiter = max(delimiters, key=lambda d: len(cells(line, d)))
         names = cells(line, delimiter)
-        short = all(len(name) <= 40 and len(name.split()) <= 3 for name in names)
+        short = all(
+            len(name) <= 40 and len(name.split()) <= 3 and name[-1:] not in [*".!?"] for name in names
+        )
         several = sum(map(bool, names)) > 1
         if short and (several or (number == top and len(cells(below, delimiter)) == 1 == len(names))):
             return number, delimiter
@@ -52,17 +61,36 @@ def _find_header(file: TextFile, tabs: bool, wanted: Collection[str]) -> tuple[i
     )
 
 
+def _is_unquoted_tsv(file: TextFile, above: int) -> bool:
+    """Whether each line is a row, and some quote cannot be a spreadsheet's. Quotes are then text."""
+    widths, stray = set(), False
+    for line in filter(str.strip, itertools.islice(file.lines(), above, None)):
+        cells = line.removesuffix("\n").split("\t")
+        widths.add(len(cells))
+        stray |= any(cell[:1] == '"' and not re.fullmatch(r'"(?:[^"]++|"")*+"', cell) for cell in cells)
+        if len(widths) > 1:
+            return False
+    return stray and widths != {1}
+
+
 def csv_records(file: TextFile, tabs: bool, wanted: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
     """(line, record) for each row below the header, which names one of the `wanted` columns."""
     csv.field_size_limit(decoding.MAX_DOCUMENT_CHARS)
     above, delimiter = _find_header(file, tabs, wanted)
     if above:
-        log.info("%s: the header is on line %d; what stands above it is left out.", file.path, above + 1)
+        log.warning("%s: the header is on line %d; what stands above it is left out.", file.path, above + 1)
     lines = itertools.islice(file.lines(), above, None)
     header = next(lines)
     spaced = delimiter in header and header.count(delimiter + " ") == header.count(delimiter)
+    quoting: Any = (
+        csv.QUOTE_NONE if delimiter == "\t" and _is_unquoted_tsv(file, above) else csv.QUOTE_MINIMAL
+    )
     reader = csv.reader(
-        itertools.chain([header], lines), delimiter=delimiter, strict=True, skipinitialspace=spaced
+        itertools.chain([header], lines),
+        delimiter=delimiter,
+        quoting=quoting,
+        strict=True,
+        skipinitialspace=spaced,
     )
     names: list[str] = []
     while True:

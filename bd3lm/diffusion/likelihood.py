@@ -83,7 +83,8 @@ class Passes:
         ranks = blocks.ranks(np.arange(len(greedy)))
         for rank in range(blocks.sizes.max()):
             masked = blocks.maskable & (ranks >= rank)
-            greedy &= self._run(blocks.noisy_tokens(masked), masked & (ranks == rank), None)[1]
+            rate = (np.maximum(blocks.sizes - rank, 0) / np.maximum(blocks.sizes, 1))[blocks.block]
+            greedy &= self._run(blocks.noisy_tokens(masked), masked & (ranks == rank), rate)[1]
         return self.by_segment(~greedy) == 0
 
     def by_segment(self, values: np.ndarray) -> np.ndarray:

@@ -224,6 +224,6 @@ class DiT(Backbone):
             shift, scale = output.adaLN_modulation.vectors(constant)
             output.adaLN_modulation.folded = [shift, None]
             output.norm_final.fold(scale)
-        output.linear = FrozenLinear(output.linear.weight, output.linear.bias)
+        output.linear = FrozenLinear(output.linear.weight.float(), output.linear.bias.float())
         for block in self.blocks:
             block.freeze(constant)

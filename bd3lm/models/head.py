@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bd3lm.models.linear import linear, weight_gradient
+from bd3lm.models.linear import FrozenLinear, linear, weight_gradient
 
 
 def _chunk_rows(weight: Tensor) -> int:
@@ -28,7 +28,13 @@ class Head:
     mask_id: int
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return _exclude(self.projection(hidden), self.mask_id)
+        """Always float32: at GPT-2's logits of about -100, bfloat16 has steps of 0.5."""
+        layer, kind = self.projection, "cuda" if hidden.is_cuda else "cpu"
+        with torch.autocast(kind, enabled=False):
+            if isinstance(layer, FrozenLinear):
+                return _exclude(layer(hidden.float()), self.mask_id)
+            bias = None if layer.bias is None else layer.bias.float()
+            return _exclude(linear(hidden.float(), layer.weight.float(), bias), self.mask_id)
 
     def log_probs(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """log p(target) for each row, and whether the target is the likeliest token."""

@@ -172,6 +172,7 @@ class PretrainedBackbone(Backbone):
                 return FrozenLinear(module.weight.T, module.bias)
             return FrozenLinear(module.weight, module.bias) if isinstance(module, nn.Linear) else None
 
+        self.lm.lm_head = FrozenLinear(self.lm.lm_head.weight.float(), None)
         _replace(self.lm, freeze)
 
 

@@ -31,6 +31,8 @@ def run(job: Job) -> None:
             "embed.pooling=first sees only a segment's first block of %d tokens.", model.config.block_size
         )
     inputs.warn_of_default_data(job, checkpoint)
+    if job["data.valid"] is None and job["data.train"] is not None:
+        log.warning("Only the held-out share of data.train is embedded. Give the file as data.valid for all.")
     store = corpus.validation(model.tokenizer)
     rows = objective_for(replace(model.config, packing="documents")).pack(store, model.tokenizer)
     parts = inputs.over_batches(job, rows, lambda numbers: embed_rows(model, rows, numbers, pooling))

@@ -50,6 +50,7 @@ def run(job: Job) -> None:
         "estimator": name,
         "data_hash": store.fingerprint(),
     }
+    record["weights"] = str(checkpoint or job["model.name_or_path"])
     record |= {"draws": len(scores.nelbo)} if estimator.is_random else {}
     write_jsonl(job.folder / "documents.jsonl", scores.by_owner(rows.units))
     write_json(

@@ -20,9 +20,9 @@ from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
-from bd3lm.errors import STOP_SIGNALS, Interrupted, UserError, check_int
+from bd3lm.errors import STOP_SIGNALS, Interrupted, UserError, check_choice, check_int
 from bd3lm.evaluation.runs import claim
-from bd3lm.modes.job import Job
+from bd3lm.modes.job import MODES, Job
 from bd3lm.terminal import say, show_logs
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,7 @@ _ONE_PROCESS = ("prepare", "report")
 
 
 def launch(job: Job) -> None:
+    check_choice("mode", job.mode, MODES)
     if job.mode not in _ONE_PROCESS and _adopt_cluster():
         _join(job)
         from bd3lm import ranks

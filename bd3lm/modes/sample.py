@@ -71,7 +71,9 @@ def run(job: Job) -> None:
             figures |= {"judge": job["eval.judge"], "data_hash": held_out.fingerprint()}
         write_json(
             job.folder / "metrics.json",
-            figures | {"samples": len(samples)} | inputs.provenance(job, model.config, model.tokenizer),
+            figures
+            | {"samples": len(samples), "weights": str(checkpoint or job["model.name_or_path"])}
+            | inputs.provenance(job, model.config, model.tokenizer),
         )
 
 

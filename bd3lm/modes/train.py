@@ -14,6 +14,7 @@ from bd3lm.diffusion.noise.clipped import Clipped
 from bd3lm.diffusion.objectives.base import objective_for
 from bd3lm.errors import UserError
 from bd3lm.evaluation.plots import loss_plot, read_curves
+from bd3lm.evaluation.runs import flatten
 from bd3lm.models.config import ModelConfig
 from bd3lm.models.lora import LoRA
 from bd3lm.modes import inputs
@@ -29,14 +30,19 @@ from bd3lm.training.saver import Saver
 
 log = logging.getLogger(__name__)
 
+# Settings that shape the result, and that may still change on the way.
+_RECIPE = ("optim.", "noise.", "lr_scheduler.", "training.ema", "trainer.gradient_clip_val")
+
 
 def run(job: Job) -> None:
     device, dtype = inputs.hardware(job)
     plan, corpus = describe(job), inputs.corpus(job)
     settings.check(job, plan, device, dtype)
-    noise, recipe = settings.noise(job, plan.config), settings.recipe(job, device)
+    noise, recipe = settings.noise(job, plan.config), settings.recipe(job, plan.config, device, dtype)
     sampler = settings.preview_sampler(job, plan.config)
     _, state = latest_state(job.folder / "checkpoints") or (None, None)
+    if state is None and (job.folder / "model").exists():
+        raise UserError(f"Training would replace {job.folder / 'model'}. Use another hydra.run.dir.")
     per_step = job["loader.global_batch_size"]
     per_step = state["run"]["global_batch_size"] if state and per_step is None else per_step
     sizes = BatchSizes.resolve(job["loader.batch_size"], per_step, ranks.world_size())
@@ -60,8 +66,10 @@ def run(job: Job) -> None:
         "data_hash": valid.fingerprint(),
         "tokenizer_hash": tokenizer.fingerprint(),
         "seed": job["seed"],
+        "weights": str(job["checkpoint"] or job["model.name_or_path"] or "random"),
         "global_batch_size": sizes.per_step,
         "optim": job["optim._target_"],
+        "recipe": {key: value for key, value in flatten(job.config).items() if key.startswith(_RECIPE)},
     }
     start, stop = state["global_step"] if state else 0, job["trainer.max_steps"]
     if state:
@@ -133,7 +141,7 @@ def _check_resume(
     job: Job, state: dict[str, Any], identity: dict[str, Any], config: ModelConfig, lora: LoRA | None
 ) -> None:
     # transformers may write the same model's settings anew; its tensors are checked when they load.
-    free = ("noise", "entropy_floors", "transformer")
+    free = ("noise", "entropy_floors", "transformer", "recipe", "weights")
     before = state["run"] | state["model_config"] | {"lora": state["lora"]}
     now = identity | asdict(config) | {"lora": lora and asdict(lora)}
     names = {
@@ -154,3 +162,13 @@ def _check_resume(
             f"{job.folder} is at step {step} already. "
             f"Raise trainer.max_steps={stop}, or use another hydra.run.dir."
         )
+    old, new = (run["recipe"] | {"the starting weights": run["weights"]} for run in (state["run"], identity))
+    if changes := [
+        f"{key} from {old[key]} to {new[key]}" for key in old if new.get(key, old[key]) != old[key]
+    ]:
+        if step == stop:  # Its figures would be filed under settings that did not give them.
+            raise UserError(
+                f"{job.folder} has finished, and this command changes {changes[0]}. "
+                "Use another hydra.run.dir."
+            )
+        log.warning("This resumes step %d with changes: %s.", step, "; ".join(changes))

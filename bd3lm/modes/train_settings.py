@@ -9,7 +9,8 @@ from hydra.utils import get_class
 from bd3lm.diffusion.likelihood import make_estimator
 from bd3lm.diffusion.noise.base import NOISES, Noise
 from bd3lm.diffusion.objectives.base import objective_for
-from bd3lm.errors import UserError, check_choice, check_int, first_line
+from bd3lm.errors import UserError, check_choice, check_flag, check_int, first_line
+from bd3lm.evaluation.quality import Judge
 from bd3lm.evaluation.runs import FOLLOW_UPS
 from bd3lm.models.attention.processor import AttentionProcessor
 from bd3lm.models.config import ModelConfig
@@ -18,6 +19,7 @@ from bd3lm.modes.blueprint import Blueprint
 from bd3lm.modes.job import Job
 from bd3lm.samplers.sampler import BD3LMSampler
 from bd3lm.training import trainer
+from bd3lm.training.compiling import should_compile
 from bd3lm.training.module import Recipe
 from bd3lm.training.optimizers import LearningRate
 
@@ -26,11 +28,17 @@ log = logging.getLogger(__name__)
 
 def check(job: Job, plan: Blueprint, device: torch.device, dtype: torch.dtype) -> None:
     config, objective = plan.config, objective_for(plan.config)
-    trainer.check_arguments(job["trainer"], job["strategy"])
+    trainer.check_arguments(job["trainer"])
     head_dim = config.hidden_size // config.n_heads
     AttentionProcessor(job["model.attn_backend"], "training", objective.pattern, device, dtype, head_dim)
     if "eval" in follow_ups(job):
         make_estimator(job["eval.estimator"], objective, job["eval.num_draws"], job["eval.num_orders"])
+    if "embed" in follow_ups(job):
+        check_choice("embed.pooling", job["embed.pooling"], ("mean", "first")[: 1 + (config.block_size > 1)])
+    if "sample" in follow_ups(job) and job["eval.judge"] is not None:
+        Judge(str(job["eval.judge"]), torch.device("cpu"))
+    check_flag("logging.tensorboard", job["logging.tensorboard"])
+    check_flag("trainer.enable_progress_bar", job["trainer.enable_progress_bar"])
     another_model = config.transformer is not None or config.hidden_size != job["model.hidden_size"]
     if plan.saved is not None and another_model and not {"model", "optim.lr"} & set(job.chosen):
         log.warning(
@@ -60,13 +68,13 @@ def noise(job: Job, config: ModelConfig) -> Noise:
     return chosen
 
 
-def recipe(job: Job, device: torch.device) -> Recipe:
+def recipe(job: Job, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Recipe:
     options = dict(job["optim"])
-    optimizer = functools.partial(get_class(options.pop("_target_")), **options)
     try:
+        optimizer = functools.partial(get_class(options.pop("_target_")), **options)
         optimizer([torch.zeros(1, requires_grad=True)])
-    except TypeError as error:
-        raise UserError(f"optim has a setting that it does not take: {first_line(error)}") from error
+    except (TypeError, ImportError) as error:
+        raise UserError(f"optim has a setting that cannot be used: {first_line(error)}") from error
     rank, alpha = job["model.lora.rank"], job["model.lora.alpha"]
     return Recipe(
         optimizer,
@@ -76,7 +84,7 @@ def recipe(job: Job, device: torch.device) -> Recipe:
         clip=job["trainer.gradient_clip_val"] or 0.0,
         ema_decay=job["training.ema"],
         val_draws=job["validation.num_draws"],
-        compile=trainer.should_compile(job["training.compile"], device),
+        compile=should_compile(job["training.compile"], config, job["model.attn_backend"], device, dtype),
         activation_checkpointing=job["training.activation_checkpointing"],
         lora=LoRA(rank, 2 * rank if alpha is None else alpha) if rank else None,
     )

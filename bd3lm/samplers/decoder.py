@@ -1,5 +1,6 @@
 """The sampler's forward passes, and the cache that they share."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -37,9 +38,7 @@ class Decoder:
         self.block_size, self.batch, self.capacity = block_size, batch, capacity
         shape = batch, backbone.kv_heads, capacity, backbone.head_dim
         self.cache = KVCache(len(backbone.layers), shape, self.device, processor.dtype) if use_cache else None
-        self._graphed = None
-        if graph and use_cache:
-            self._graphed = Graphed(lambda *inputs: self.forward(capacity, *inputs), required=graph is True)
+        self._graphed = Graphed(required=graph is True) if graph and use_cache else None
 
     def send(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.device, non_blocking=True)
@@ -90,7 +89,7 @@ class Decoder:
         wanted = F.pad(wanted, (0, (1 << (n - 1).bit_length()) - n))
         inputs = (tokens, cached, start, rate, wanted)
         full = (F.pad(x, (0, 0) * (x.ndim - 1) + (0, self.batch - rows)) for x in inputs)
-        return self._graphed(*full)[:rows, :n]
+        return self._graphed(functools.partial(self.forward, self.capacity), *full)[:rows, :n]
 
 
 def padded(rows: Sequence[Sequence[int]], value: int = 0) -> np.ndarray:

@@ -25,19 +25,22 @@ def capture(run: Callable[[], Tensor]) -> tuple[Callable[[], object], Tensor]:
 
 
 class Graphed:
-    """`function`, replayed from one graph for each set of input shapes. It must be safe to repeat."""
+    """Replays one function from a graph for each set of input shapes. It must be safe to repeat.
 
-    def __init__(self, function: Callable[..., Tensor], required: bool) -> None:
-        self.function, self.required = function, required
+    The function comes with each call: holding it would tie the cache and the graphs into a cycle.
+    """
+
+    def __init__(self, required: bool) -> None:
+        self.required = required
         self.failed = False
         self._graphs: dict[object, tuple[list[Tensor], Callable[[], object], Tensor]] = {}
 
-    def __call__(self, *inputs: Tensor) -> Tensor:
+    def __call__(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         shapes = tuple(tensor.shape for tensor in inputs)
         if shapes not in self._graphs and not self.failed:
             buffers = [tensor.clone() for tensor in inputs]
             try:
-                self._graphs[shapes] = buffers, *capture(lambda: self.function(*buffers))
+                self._graphs[shapes] = buffers, *capture(lambda: function(*buffers))
             except RuntimeError as error:
                 if self.required:
                     raise UserError(
@@ -46,7 +49,7 @@ class Graphed:
                 log.warning("The CUDA graph failed to start (%s); decoding without.", first_line(error))
                 self.failed = True
         if self.failed:
-            return self.function(*inputs)
+            return function(*inputs)
         buffers, replay, output = self._graphs[shapes]
         for buffer, tensor in zip(buffers, inputs, strict=True):
             buffer.copy_(tensor)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -27,11 +26,10 @@ from bd3lm.evaluation.interval_search import steadiest_interval
 from bd3lm.evaluation.scores import Scores, score_rows
 from bd3lm.models.lora import LoRA
 from bd3lm.models.model import LanguageModel
+from bd3lm.training.compiling import compile_layers
 from bd3lm.training.datamodule import PackedDataModule, StepBatch
 from bd3lm.training.optimizers import LearningRate, parameter_groups
 from bd3lm.training.sharding import placed_like, whole
-
-log = logging.getLogger(__name__)
 
 _DROPOUT = 4
 
@@ -94,8 +92,8 @@ class DiffusionModule(lightning.LightningModule):
         for layer in self.model.backbone.layers:
             if self.recipe.activation_checkpointing:
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
-            if self.recipe.compile:
-                layer.forward = torch.compile(layer.forward)
+        if self.recipe.compile:
+            compile_layers(self.model.backbone)
         if isinstance(self.trainer.strategy, ModelParallelStrategy):
             mesh = self.trainer.strategy.device_mesh["data_parallel"]
             for unit in [*self.model.backbone.layers, self.loss]:
@@ -131,6 +129,7 @@ class DiffusionModule(lightning.LightningModule):
                     # The loss is already a share of the global batch's, and ranks average gradients.
                     self.manual_backward(loss * ranks.world_size())
             total += loss.detach()
+            torch.clear_autocast_cache()  # Under FSDP, a cast kept from this pass would be stale in the next.
         norm = torch.nn.utils.clip_grad_norm_(
             self.trained.values(), self.recipe.clip or torch.inf, foreach=True
         )

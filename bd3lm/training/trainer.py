@@ -20,11 +20,9 @@ from lightning.pytorch.plugins.environments import LightningEnvironment, TorchEl
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
 from bd3lm import ranks
-from bd3lm.errors import STOP_SIGNALS, UserError, check_choice, check_flag, check_int, first_line
+from bd3lm.errors import STOP_SIGNALS, UserError, check_int, first_line
 from bd3lm.training.datamodule import PackedDataModule
 from bd3lm.training.module import DiffusionModule
-
-log = logging.getLogger(__name__)
 
 # Lightning's arguments that would be ignored, or break a promise, with what to use in their place.
 _REPLACED = {
@@ -61,8 +59,7 @@ _OURS = (
 )
 
 
-def check_arguments(arguments: Mapping[str, Any], strategy: str) -> None:
-    check_choice("strategy", strategy, ("auto", "ddp", "fsdp"))
+def check_arguments(arguments: Mapping[str, Any]) -> None:
     check_int("trainer.val_check_interval", arguments["val_check_interval"])
     check_int("trainer.log_every_n_steps", arguments["log_every_n_steps"])
     for key, value in arguments.items():
@@ -76,21 +73,6 @@ def check_arguments(arguments: Mapping[str, Any], strategy: str) -> None:
             or key not in inspect.signature(lightning.Trainer).parameters
         ):
             raise UserError(f"trainer.{key} is not an argument of Lightning's Trainer that can be set here.")
-
-
-def should_compile(setting: bool | str, device: torch.device) -> bool:
-    """`auto` compiles on a GPU, if the compiler works there."""
-    check_flag("training.compile", setting, auto=True)
-    if not setting or (setting == "auto" and device.type != "cuda"):
-        return False
-    try:
-        torch.compile(lambda x: x.sin() + 1)(torch.zeros(8, device=device))
-    except Exception as error:  # A missing C compiler, Triton or header.
-        if setting is True:
-            raise UserError(f"training.compile=true failed to start: {first_line(error)}") from error
-        log.warning("torch.compile failed to start (%s); training without it.", first_line(error))
-        return False
-    return True
 
 
 def keep_freed_memory() -> None:
@@ -164,6 +146,7 @@ def fit(
             )
         except (
             lightning.fabric.utilities.exceptions.MisconfigurationException,
+            AttributeError,
             TypeError,
             ValueError,
         ) as error:

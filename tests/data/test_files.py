@@ -127,6 +127,9 @@ def test_parquet_and_both_arrow_layouts():
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "closing bracket"),
         ("a.csv", "id,text\n1,a\n2,b, c\n", "a.csv, line 3"),
         ("a.csv", 'id,text\n1,"a\n2,b\n', "a.csv, line 2"),
+        ("a.csv", "id,type,body\n1,image,a photo\n2,text,hello\n", "line 3: this may be the header"),
+        ("a.jsonl", '{"source": "wiki", "sentences": ["a b", "c"]}', "data.text_field"),
+        ("a.jsonl", '{"lang": "en", "body": null}', "data.text_field"),
         ("a.csv", "text,TEXT\na,b\n", "two columns"),
         ("a.csv", "This file has no header at all.\nOnly lines of text.\n", "no header"),
         ("a.txt", "café\n".encode() + "thé\n".encode("cp1252"), "a.txt, line 2"),
@@ -172,3 +175,24 @@ def test_prompts_files():
     Path("p.jsonl").write_text('{"Prompt": "a"}\n{"Prompt": ""}\n')
     assert read_prompts("p.txt") == ["a, b = ${c} ", "café"]
     assert read_prompts("p.jsonl") == ["a", ""]
+
+
+def test_quotes_in_a_plain_tsv_are_text():
+    cells = ['"Hello, he said', '"Hi," she said', 'it was 12"']
+    assert read("a.tsv", "id\ttext\n" + "".join(f"1\t{cell}\n" for cell in cells)) == cells
+
+
+def test_windows_1252_with_pairs_that_are_utf_8_by_chance():
+    text = "„Ich weiß“, über die Straße. «\xa0Café\xa0»"
+    assert read("a.txt", text.encode("cp1252")) == [text]
+
+
+def test_folders_saved_by_datasets():
+    import datasets
+
+    split = datasets.Dataset.from_list(RECORDS)
+    datasets.DatasetDict(train=split, test=split).save_to_disk("saved")
+    datasets.load_from_disk("saved/train").map(lambda record: {"id": 0})
+    assert read("saved/train") == TEXTS
+    with pytest.raises(UserError, match="several splits"):
+        read("saved")

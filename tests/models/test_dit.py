@@ -78,3 +78,15 @@ def test_the_onednn_products_equal_torchs(shape):
     torch.testing.assert_close(
         packed, torch.nn.functional.gelu(outputs[1], approximate="tanh"), atol=1e-4, rtol=1e-4
     )
+
+
+@pytest.mark.parametrize("family", [None, "gpt2"])
+@torch.no_grad()
+def test_logits_of_a_bf16_model_are_not_rounded_to_bf16(family):
+    backbone = make_model(family=family).place(torch.device("cpu"), torch.bfloat16).backbone
+    layer, hidden = backbone.head.projection, 50 * torch.randn(3, 32).bfloat16()
+    exact = hidden.double() @ layer.weight.double().T + (0 if layer.bias is None else layer.bias.double())
+    for candidate in (backbone, backbone.frozen()):
+        with torch.autocast("cpu", torch.bfloat16):
+            logits = candidate.head.logits(hidden)
+        torch.testing.assert_close(logits[:, :10].double(), exact[:, :10], atol=1e-3, rtol=0)

@@ -248,7 +248,7 @@ def test_a_graph_that_fails_to_start_warns_once_or_is_an_error(monkeypatch, capl
     force_graphs(monkeypatch, capture)
     assert generate(model) == expected and caplog.text.count("failed to start") == 1
     with pytest.raises(UserError, match="cuda_graph=true"):
-        graphs.Graphed(torch.sin, required=True)(torch.zeros(1))
+        graphs.Graphed(required=True)(torch.sin, torch.zeros(1))
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 import csv
 import errno
+import functools
 import json
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from bd3lm.diffusion.noise.count import Count
 from bd3lm.diffusion.objectives.base import objective_for
 from bd3lm.evaluation import interval_search
 from bd3lm.evaluation.plots import read_curves
-from bd3lm.training import optimizers
+from bd3lm.training import compiling, optimizers
 from bd3lm.training.datamodule import BatchSizes, Steps
 from bd3lm.training.module import DiffusionModule
 from tests.helpers import assert_same_state, lines, make_model, make_store, save_transformer, state, toy
@@ -188,7 +189,7 @@ def test_a_model_trained_on_conversations_samples_with_the_template(train):
     assert model.tokenizer.decode(row[1:-1].tolist()) == "User:\nhi\n\nAssistant:\n"
 
 
-def test_nan_stops_the_run_and_leaves_the_last_good_checkpoint(refused, corpus, monkeypatch):
+def test_nan_stops_the_run_and_leaves_the_last_good_checkpoint(train, refused, corpus, monkeypatch):
     step = DiffusionModule.training_step
 
     def poisoned(self, batch):
@@ -196,11 +197,14 @@ def test_nan_stops_the_run_and_leaves_the_last_good_checkpoint(refused, corpus, 
             self.model.backbone.blocks[0].attn_qkv.weight.data.fill_(torch.nan)
         return step(self, batch)
 
+    train("run", "trainer.max_steps=1")
     monkeypatch.setattr(DiffusionModule, "training_step", poisoned)
     assert "NaN" in refused(
         *toy(corpus), "trainer.max_steps=9", "checkpointing.every_n_steps=2", "hydra.run.dir=run"
     )
-    assert state("run")["global_step"] == 2 and bd3lm.load("run").config.length == 32
+    assert state("run")["global_step"] == 2
+    # The run's model is that checkpoint, not the export of step 1.
+    torch.testing.assert_close(bd3lm.load("run", "cpu").weights(), state("run")["ema"], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -242,8 +246,30 @@ def test_a_changed_model_or_corpus_cannot_resume(train, refused, corpus):
     again = (*toy(corpus), "hydra.run.dir=run")
     assert "hidden_size" in refused(*again, "model.hidden_size=64")
     assert "block_size" in refused(*again, "block_size=8")
+    assert "optim.lr from 0.006 to 0.1" in refused(*again, "optim.lr=0.1")
     assert "at step 3" in refused(*again, "trainer.max_steps=2")
     assert "mode=train" in refused(*again, "mode=sample", "checkpoint=run")
     corpus.write_text(corpus.read_text().replace("cat", "bat"))
     assert "training data" in refused(*again)
     assert json.loads(Path("run/run.json").read_text())["status"] == "finished"
+
+
+def test_a_model_folder_that_is_not_this_runs_is_left_alone(refused, corpus):
+    Path("mine/model").mkdir(parents=True)
+    assert "would replace" in refused(*toy(corpus), "hydra.run.dir=mine")
+
+
+def test_the_compiled_path_trains_as_the_eager_one(train, monkeypatch):
+    monkeypatch.setattr(
+        torch, "compile", functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
+    )
+    compiled = train("compiled", "training.compile=true", "training.activation_checkpointing=true")
+    assert compiled["val_nelbo"] == pytest.approx(train("eager")["val_nelbo"], abs=1e-4)
+
+
+def test_a_compiler_that_fails_is_a_warning_under_auto_and_else_an_error(monkeypatch, caplog):
+    monkeypatch.setattr(compiling, "_try_out", lambda *args: 1 / 0)
+    where = make_model().config, "auto", torch.device("cuda"), torch.bfloat16
+    assert not compiling.should_compile("auto", *where) and caplog.text.count("failed to start") == 1
+    with pytest.raises(bd3lm.UserError, match="compile=true"):
+        compiling.should_compile(True, *where)
