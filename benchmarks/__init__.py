@@ -1,0 +1,1 @@
+"""Speed and scale, measured beside a peer in the same run. Nothing here needs Hydra, except `data`."""

@@ -1,0 +1,189 @@
+"""Random models of the paper's sizes, their GPT-2 peers, and our real training loop with a stopwatch."""
+
+import functools
+import json
+import platform
+import re
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import lightning
+import numpy as np
+import tokenizers
+import torch
+
+from bd3lm.data.store import Document, TokenStore, write_store
+from bd3lm.data.tokenizer import Tokenizer
+from bd3lm.diffusion.noise.count import Count
+from bd3lm.diffusion.objectives.base import objective_for
+from bd3lm.models.config import ModelConfig
+from bd3lm.models.devices import resolve_dtype
+from bd3lm.models.linear import linear
+from bd3lm.models.model import LanguageModel
+from bd3lm.training import trainer
+from bd3lm.training.compiling import should_compile
+from bd3lm.training.datamodule import BatchSizes, PackedDataModule, Steps
+from bd3lm.training.module import DiffusionModule, Recipe
+from bd3lm.training.optimizers import AdamW, LearningRate
+
+VOCABULARY = 50_257
+SIZES = {"tiny": (256, 8, 8, 64), "small": (768, 12, 12, 128)}
+
+
+@functools.cache
+def word_tokenizer() -> Tokenizer:
+    words = {str(index): index for index in range(VOCABULARY - 1)} | {"<eos>": VOCABULARY - 1}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "0"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return Tokenizer(
+        {"tokenizer.json": backend.to_str(), "tokenizer_config.json": json.dumps({"eos_token": "<eos>"})}
+    )
+
+
+def our_model(size: str, block_size: int, length: int = 1024, **changes: Any) -> LanguageModel:
+    sizes = dict(zip(("hidden_size", "n_blocks", "n_heads", "cond_dim"), SIZES[size], strict=True))
+    config = ModelConfig(
+        vocab_size=VOCABULARY + 1,
+        mask_id=VOCABULARY,
+        length=length,
+        block_size=block_size,
+        **sizes,
+        **{"packing": "wrap"} | changes,
+    )
+    torch.manual_seed(0)
+    model = LanguageModel(config, word_tokenizer())
+    for parameter in model.parameters():
+        if parameter.ndim == 2:  # As GPT-2's. Ours start partly at zero.
+            torch.nn.init.normal_(parameter, std=0.02)
+    return model
+
+
+def peer_model(size: str) -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    width, layers, heads, _ = SIZES[size]
+    config = transformers.GPT2Config(
+        vocab_size=VOCABULARY,
+        n_embd=width,
+        n_layer=layers,
+        n_head=heads,
+        resid_pdrop=0,
+        embd_pdrop=0,
+        attn_pdrop=0,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+
+
+def now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def seconds(work: Callable[[], object], device: torch.device) -> float:
+    start = now(device)
+    work()
+    return now(device) - start
+
+
+class _Done(Exception):
+    pass
+
+
+def train_steps(
+    model: LanguageModel,
+    device: torch.device,
+    steps: int,
+    rows: int = 1,
+    between: Callable[[], object] = lambda: None,
+) -> list[float]:
+    """The seconds of each step of `mode=train`'s loop: batch, passes, clipping, AdamW and EMA."""
+    times: list[float] = []
+
+    class Stopwatch(lightning.Callback):
+        def on_train_start(self, *unused: Any) -> None:
+            self.start = now(device)
+
+        def on_train_batch_end(self, *unused: Any) -> None:
+            times.append(now(device) - self.start)
+            between()
+            if len(times) == steps:
+                raise _Done
+            self.start = now(device)
+
+    objective, rng = objective_for(model.config), np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as scratch:
+        words = rng.integers(VOCABULARY - 1, size=(8, model.config.length * rows))
+        write_store(Path(scratch), (Document(" ".join(map(str, line))) for line in words), model.tokenizer)
+        packed = objective.pack(TokenStore.open(Path(scratch)).select(slice(7)), model.tokenizer)
+        batches = Steps(packed, objective, BatchSizes(rows, rows), seed=0)
+        data = PackedDataModule(
+            batches, Count(), range(steps), packed, rows, num_workers=2 * (device.type == "cuda")
+        )
+        recipe = Recipe(
+            functools.partial(AdamW, lr=3e-4),
+            LearningRate(steps, 0, 0.0),
+            compile=should_compile("auto", model.config, "auto", device, resolve_dtype("auto", device)),
+        )
+        arguments = {"max_steps": steps, "val_check_interval": steps + 1}
+        try:
+            trainer.fit(
+                DiffusionModule(model, data, recipe),
+                data,
+                arguments,
+                "auto",
+                device,
+                resolve_dtype("auto", device),
+                [],
+                [Stopwatch()],
+            )
+        except _Done:
+            return times
+    raise RuntimeError("Training ended early.")
+
+
+def peak_megabytes(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated() / 1e6
+    if sys.platform == "linux":  # ru_maxrss would start from the parent's figure.
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+def in_fresh_process(module: str, *arguments: object) -> list[float]:
+    """The numbers on the last line that it prints. Peak memory needs a process of its own."""
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return [float(word) for word in output.splitlines()[-1].split()]
+
+
+def machine_speeds(device: torch.device) -> tuple[float, float]:
+    """FLOP/s of the faster large matrix product, and bytes/s of the faster way to read 1 GB."""
+    dtype, side = resolve_dtype("auto", device), 2048 if device.type == "cpu" else 8192
+    square, tall = (
+        torch.randn(side, side).to(device, dtype),
+        torch.ones(2**18, 1024, device=device, dtype=dtype),
+    )
+
+    def best(*ways: Callable[[], object]) -> float:
+        return min(statistics.median(seconds(way, device) for _ in range(7)) for way in ways)
+
+    product = best(lambda: square @ square, lambda: linear(square, square))
+    return 2 * side**3 / product, tall.nbytes / best(tall.sum, lambda: linear(tall[:1], tall))
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    name = names[0] if names else platform.processor()
+    return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
