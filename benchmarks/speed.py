@@ -116,7 +116,7 @@ def demands(work: Work, bytes_each: int) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument(
         "--rows", type=int, nargs="+", default=range(len(WORK)), help="which rows of the table"
     )

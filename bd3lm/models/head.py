@@ -10,8 +10,8 @@ from bd3lm.models.linear import FrozenLinear, linear, weight_gradient
 
 
 def _chunk_rows(weight: Tensor) -> int:
-    """Rows whose logits exist at once: 64 MB of them on CPU, 512 MB on a GPU."""
-    return max(64, (2**24 if weight.is_cpu else 2**27) // len(weight) // 64 * 64)
+    """Rows whose logits exist at once: 128 MB of them on CPU, 512 MB on a GPU."""
+    return max(64, (2**25 if weight.is_cpu else 2**27) // len(weight) // 64 * 64)
 
 
 def _exclude(logits: Tensor, mask_id: int) -> Tensor:
@@ -72,18 +72,19 @@ class _FusedCrossEntropy(torch.autograd.Function):
         for x, wanted, scale in zip(
             hidden.split(rows), targets[:, None].split(rows), weights[:, None].split(rows), strict=True
         ):
-            # One buffer holds the logits, then their exponentials, then their gradient.
+            # One buffer holds the logits, then log p, then p - onehot. The weights go on the small side.
             buffer = _exclude(linear(x, weight, bias), mask_id)
-            picked = buffer.sub_(buffer.amax(1, keepdim=True)).gather(1, wanted)
-            total = buffer.exp_().sum(1, keepdim=True)
-            loss = loss + (scale * (total.log() - picked)).sum()
-            buffer.mul_(scale / total).scatter_add_(1, wanted, -scale.to(buffer.dtype))
-            d_hidden.append(linear(buffer, weight.T).to(x.dtype))
+            torch.log_softmax(buffer, 1, out=buffer)
+            picked = buffer.gather(1, wanted)
+            loss = loss - (scale * picked).sum()
+            buffer.exp_().scatter_(1, wanted, picked.expm1())
+            d_hidden.append((linear(buffer, weight.T) * scale).to(x.dtype))
             if wants_weight:
-                part = weight_gradient(buffer, x).to(weight.dtype)
+                part = weight_gradient(buffer, x * scale).to(weight.dtype)
                 d_weight = part if d_weight is None else d_weight.add_(part)
             if wants_bias:
-                d_bias = buffer.sum(0) if d_bias is None else d_bias + buffer.sum(0)
+                part = (scale.T @ buffer)[0].to(weight.dtype)
+                d_bias = part if d_bias is None else d_bias.add_(part)
         ctx.save_for_backward(torch.cat(d_hidden), d_weight, d_bias)
         return loss
 

@@ -93,8 +93,8 @@ def _has_cpu_kernel(x: Tensor) -> bool:
     return x.device.type == "cpu"
 
 
-def _token_major_zeros(x: Tensor) -> Tensor:
-    return x.new_zeros(x.shape[0], x.shape[2], x.shape[1], x.shape[3]).transpose(1, 2)
+def _token_major_like(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape[0], x.shape[2], x.shape[1], x.shape[3]).transpose(1, 2)
 
 
 class _TiledAttention(torch.autograd.Function):
@@ -105,7 +105,7 @@ class _TiledAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: TilePlan, scale: float | None) -> Tensor:
-        out = _token_major_zeros(q)
+        out = _token_major_like(q)
         ctx.plan, ctx.scale, ctx.log_sums = plan, scale, []
         for tile, at in plan.covering(q, k):
             inputs, bias = (q[at], tile.gather(k), tile.gather(v)), tile.bias(q.dtype)
@@ -122,7 +122,7 @@ class _TiledAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out = ctx.saved_tensors
-        dq, dk, dv = map(_token_major_zeros, (q, k, v))
+        dq, dk, dv = _token_major_like(q), torch.zeros_like(k), torch.zeros_like(v)
         for number, (tile, at) in enumerate(ctx.plan.covering(q, k)):
             inputs, bias = (q[at], tile.gather(k), tile.gather(v)), tile.bias(q.dtype)
             if _has_cpu_kernel(q):
