@@ -78,7 +78,7 @@ def race(work: Work, device: torch.device, repeats: int) -> tuple[float, float]:
 
     if work.new_tokens is None:
         model = common.our_model(work.size, work.block_size)
-        our_times = common.train_steps(model, device, 1 + repeats, work.rows, between=peer_round)
+        our_times = common.train_steps(model, device, 2 + 2 * repeats, work.rows, between=peer_round)
     else:
         ours, our_times = our_sampling(work, device), []
         for _ in range(1 + repeats):
@@ -116,7 +116,9 @@ def demands(work: Work, bytes_each: int) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument(
+        "--repeats", type=int, default=3, help="of sampling; training steps get twice as many and one"
+    )
     parser.add_argument(
         "--rows", type=int, nargs="+", default=range(len(WORK)), help="which rows of the table"
     )

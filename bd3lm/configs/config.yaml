@@ -2,7 +2,7 @@
 defaults:
   - _self_
   - algo: bd3lm
-  - noise: count
+  - noise: auto
   - data: pydoc
   - sampling: bd3lm
   - optim: muon

@@ -141,6 +141,7 @@ def _read_run(run: Run) -> None:
 
 
 _DECIDED = {
+    "noise.name": "noise",
     "algo.name": "algo",
     "block_size": "block_size",
     "model.length": "length",

@@ -38,7 +38,7 @@ def run(job: Job) -> None:
     device, dtype = inputs.hardware(job)
     plan, corpus = describe(job), inputs.corpus(job)
     settings.check(job, plan, device, dtype)
-    noise, recipe = settings.noise(job, plan.config), settings.recipe(job, plan.config, device, dtype)
+    recipe = settings.recipe(job, plan.config, device, dtype)
     sampler = settings.preview_sampler(job, plan.config)
     _, state = latest_state(job.folder / "checkpoints") or (None, None)
     if state is None and (job.folder / "model").exists():
@@ -51,9 +51,12 @@ def run(job: Job) -> None:
     train, valid = corpus.splits(tokenizer)
     stream = sample_stream(train, tokenizer.eos_id)
     config = replace(
-        plan.config, noise=job["noise.name"], chat=train.meta["chat"], entropy_floors=entropy_floors(stream)
+        plan.config,
+        noise=settings.noise_name(job, plan.config, train.has_prompts),
+        chat=train.meta["chat"],
+        entropy_floors=entropy_floors(stream),
     )
-    objective = objective_for(config)
+    objective, noise = objective_for(config), settings.noise(job, config, config.noise)
     rows, unigram = objective.pack(train, tokenizer), token_entropy(stream)
     log.info(
         "Data: %s documents and %s held out; %s tokens in %s rows (%s packing, efficiency %.1f%%). "
@@ -96,10 +99,11 @@ def run(job: Job) -> None:
         module = DiffusionModule(replace(plan, config=config).build(), data, recipe, state)
         count = sum(p.numel() for p in module.parameters() if p.requires_grad)
         log.info(
-            "Training %s parameters for %d steps of %d rows, on %d %s.",
+            "Training %s parameters for %d steps of %d rows, with noise=%s, on %d %s.",
             f"{count:,}",
             stop,
             sizes.per_step,
+            config.noise,
             ranks.world_size(),
             device.type,
         )
@@ -125,6 +129,7 @@ def _export(job: Job, extras: dict[str, Any]) -> None:
     with atomic(job.folder / "loss.png") as scratch:
         scratch.write_bytes(loss_plot({"": read_curves(job.folder)}))
     hashes = {key: state["run"][key] for key in ("data_hash", "train_data_hash")}
+    extras["noise"] = saved.config.noise
     bounds = {"upper_bounds": "val_nelbo val_ppl" if saved.config.block_size > 1 else ""}
     write_json(
         job.folder / "metrics.json",

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 def check(job: Job, plan: Blueprint, device: torch.device, dtype: torch.dtype) -> None:
     config, objective = plan.config, objective_for(plan.config)
     trainer.check_arguments(job["trainer"])
+    noise(job, config, noise_name(job, config))
     head_dim = config.hidden_size // config.n_heads
     AttentionProcessor(job["model.attn_backend"], "training", objective.pattern, device, dtype, head_dim)
     if "eval" in follow_ups(job):
@@ -54,9 +55,17 @@ def follow_ups(job: Job) -> list[str]:
     return modes
 
 
-def noise(job: Job, config: ModelConfig) -> Noise:
-    options = dict(job["noise"])
-    name = options.pop("name")
+def noise_name(job: Job, config: ModelConfig, pairs: bool = False) -> str:
+    """`auto` is the biased `clipped` only for the kind of model on which it was measured to win."""
+    if job["noise.name"] != "auto":
+        return str(job["noise.name"])
+    if config.transformer is None and not pairs and 4 <= config.block_size < config.length:
+        return "clipped"
+    return "loglinear" if config.time_conditioning else "count"
+
+
+def noise(job: Job, config: ModelConfig, name: str) -> Noise:
+    options = {key: value for key, value in job["noise"].items() if key != "name"}
     try:
         chosen = NOISES[name](**options)
     except TypeError as error:

@@ -46,7 +46,7 @@ def test_the_defaults_train_and_then_sample_the_newest_run(main, capsys):
         (["data.train=a.txt"], "data=files"),
         (["block_size=5"], "block_size=5 must divide model.length=128"),
         (["model.attn_backend=flash", "trainer.accelerator=cpu"], "needs a CUDA GPU"),
-        (["algo.time_conditioning=true"], "noise=loglinear"),
+        (["algo.time_conditioning=true", "noise=count"], "noise=loglinear"),
         (["optim.lr=fast"], "optim.lr=fast"),
         (["noise=clipped", "noise.low=0.9", "noise.high=0.5"], "noise.high"),
         (["experiment=owt_finetune"], "needs checkpoint="),
@@ -113,6 +113,7 @@ def test_sweeps(main, corpus):
         (32, "wrap"),
         (1, "documents"),
     ]
+    assert [metrics(f"algos/{n}")["noise"] for n in range(3)] == ["clipped", "count", "count"]
     main("-m", "mode=sample", "checkpoint=algos/0", "sampling.p_nucleus=0.1,1.0")
     low, high = sorted(Path("outputs").glob("*/*/[01]"))
     assert metrics(low)["entropy"] < metrics(high)["entropy"]

@@ -1,5 +1,8 @@
 # @package _global_
 # What the compare_* experiments share. Sweep over them with experiment='glob(compare_*)'.
+defaults:
+  - override /noise: count  # So that every model trains on its own bound.
+
 then: [eval, sample]
 data:
   packing: wrap
