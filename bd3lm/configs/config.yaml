@@ -92,6 +92,9 @@ hydra:
     dir: outputs/${run_name:${mode}}
   sweep:
     dir: outputs/${run_name:${oc.select:mode,sweep}}
+  hydra_logging:  # In a sweep, libraries would log each HTTP request.
+    root: {level: WARNING}
+    loggers: {hydra: {level: INFO}, hydra_plugins: {level: INFO}}
   help:
     app_name: bd3lm
     header: "bd3lm trains, samples and evaluates block-diffusion language models.\n"
