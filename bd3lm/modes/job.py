@@ -92,7 +92,7 @@ class Job:
 
 def _packaged(*names: str) -> dict[str, Any]:
     """The flat settings of some of our config files."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name in names:
         group = name.split("/")[0]
         prefix = "" if group in ("config", "model") else f"{group}."

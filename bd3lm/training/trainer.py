@@ -94,11 +94,7 @@ def make_loggers(
         if importlib.util.find_spec("wandb") is None:
             raise UserError("logging.wandb_project needs wandb: install bd3lm with the `wandb` extra.")
         identity = hashlib.sha256(str(folder.resolve()).encode()).hexdigest()[:16]
-        loggers.append(
-            WandbLogger(
-                save_dir=folder, project=wandb_project, id=identity, config=config, reinit="finish_previous"
-            )
-        )
+        loggers.append(WandbLogger(save_dir=folder, project=wandb_project, id=identity, config=config))
     return loggers
 
 
@@ -160,3 +156,6 @@ def fit(
         finally:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
+            for logger in loggers:
+                if isinstance(logger, WandbLogger):  # Or a sweep's next job would log into this run.
+                    logger.experiment.finish()
