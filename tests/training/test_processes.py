@@ -118,7 +118,9 @@ def test_eval_sample_and_embed_on_two_ranks_give_the_one_process_result(train, c
     ]
     subprocess.run([*torchrun, ROOT / "main.py", *toy(corpus), *options, "hydra.run.dir=two"], check=True)
     assert lines("two/sample/samples.jsonl") == lines("one/sample/samples.jsonl")
-    assert metrics("two/eval") == pytest.approx(metrics("one/eval"))
+    assert metrics("two/eval") == pytest.approx(
+        metrics("one/eval") | {"weights": str(Path("two/model").resolve())}
+    )
     np.testing.assert_allclose(
         np.load("two/embed/embeddings.npy"), np.load("one/embed/embeddings.npy"), atol=1e-6
     )
