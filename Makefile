@@ -5,7 +5,7 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo install test lint bench gpu-check
+.PHONY: demo install test lint bench gpu-wheels gpu-check
 
 demo: $(READY)
 	$(BIN)/python main.py mode=train training.time_budget=200
@@ -26,12 +26,21 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.scaling
 
-# A Python that brings its own torch and our other dependencies is used as it is. Otherwise .venv is set up.
-gpu-check:
-	@python=$(or $(PYTHON),python3); \
-	$$python -c 'import benchmarks.gpu_check' 2>/dev/null || { $(MAKE) install && python=$(BIN)/python; } \
-	&& $$python -m benchmarks.gpu_check \
-	&& $$python -m benchmarks.speed --device cuda && $$python -m benchmarks.scaling --device cuda
+gpu-wheels: $(READY)
+	$(BIN)/python -m benchmarks.gpu_check.wheels
+
+# It needs no network. Unless PYTHON is given, it takes .venv if that is set up, and otherwise python3.
+OWN_PYTHON := $(if $(wildcard $(READY)),$(BIN)/python,python3)
+GPU_PYTHON := $(if $(filter file,$(origin PYTHON)),$(OWN_PYTHON),$(PYTHON))
+WHEELS := $(wildcard wheels/*.whl)
+CARRIED := $(if $(and $(WHEELS),$(filter-out $(BIN)/python,$(GPU_PYTHON))),build/gpu-packages)
+
+gpu-check: $(CARRIED)
+	$(if $(CARRIED),PYTHONPATH=$(CARRIED)$${PYTHONPATH:+:$$PYTHONPATH} )$(GPU_PYTHON) -m benchmarks.gpu_check $(STAGES)
+
+build/gpu-packages: $(WHEELS)
+	rm -rf $@
+	$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --target $@ $(WHEELS)
 
 $(READY): requirements.txt pyproject.toml
 	@test -n "$(PYTHON)" || { echo "bd3lm needs Python 3.11 or 3.12: set PYTHON=..."; exit 1; }

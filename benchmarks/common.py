@@ -35,9 +35,6 @@ from bd3lm.training.module import DiffusionModule, ObjectiveModule, TrainingSett
 from bd3lm.training.optimizer_setup import OptimizerSettings
 from bd3lm.training.optimizers import AdamW
 
-# A title, the largest relative error, the result, and what it should be.
-Check = tuple[str, float, Callable[[], torch.Tensor], Callable[[], torch.Tensor]]
-
 VOCABULARY = 50_257
 SIZES = {"tiny": (256, 8, 8, 64), "small": (768, 12, 12, 128)}
 RECIPE = TrainingSettings(
@@ -68,8 +65,7 @@ def our_model(size: str, block_size: int, length: int = 1024, **changes: Any) ->
         mask_id=VOCABULARY,
         length=length,
         block_size=block_size,
-        **sizes,
-        **{"packing": "wrap"} | changes,
+        **sizes | {"packing": "wrap"} | changes,
     )
     torch.manual_seed(0)
     model = Model(config, word_tokenizer())
@@ -79,13 +75,13 @@ def our_model(size: str, block_size: int, length: int = 1024, **changes: Any) ->
     return model
 
 
-def peer_model(size: str) -> Any:
+def peer_model(size: str, vocab_size: int = VOCABULARY) -> Any:
     import transformers
 
     transformers.logging.set_verbosity_error()
     width, layers, heads, _ = SIZES[size]
     config = transformers.GPT2Config(
-        vocab_size=VOCABULARY,
+        vocab_size=vocab_size,
         n_embd=width,
         n_layer=layers,
         n_head=heads,
@@ -102,10 +98,24 @@ def now(device: torch.device) -> float:
     return time.perf_counter()
 
 
+class Stopwatch:
+    """Times a `with` block, and the work that it gives the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def __enter__(self) -> "Stopwatch":
+        self.start = now(self.device)
+        return self
+
+    def __exit__(self, *unused: object) -> None:
+        self.seconds = now(self.device) - self.start
+
+
 def seconds(work: Callable[[], object], device: torch.device) -> float:
-    start = now(device)
-    work()
-    return now(device) - start
+    with Stopwatch(device) as stopwatch:
+        work()
+    return stopwatch.seconds
 
 
 class _Done(Exception):
@@ -122,7 +132,7 @@ def train_steps(
     """The seconds of each step of `mode=train`'s loop: batch, passes, clipping, AdamW and EMA."""
     times: list[float] = []
 
-    class Stopwatch(lightning.Callback):
+    class StepTimes(lightning.Callback):
         def on_train_start(self, *unused: Any) -> None:
             self.start = now(device)
 
@@ -156,7 +166,7 @@ def train_steps(
         if device.type == "cpu":
             lightning_setup.keep_freed_memory()
         try:
-            lightning_setup.run_trainer(module, settings, device, dtype, [], [Stopwatch()])
+            lightning_setup.run_trainer(module, settings, device, dtype, [], [StepTimes()])
         except _Done:
             return times
     raise RuntimeError("Training ended early.")

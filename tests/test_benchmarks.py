@@ -1,31 +1,9 @@
 """The benchmarks build on internals. This keeps them running, and times nothing."""
 
-import functools
 import random
 
-import torch
-
-from bd3lm.models import attention_mask
-from benchmarks import common, gpu_check, planning
+from benchmarks import planning
 from tests.helpers import FIXTURES
-
-CPU = torch.device("cpu")
-
-
-def test_the_gpu_check_passes_on_right_values_and_fails_on_a_wrong_mask(monkeypatch):
-    monkeypatch.setitem(common.SIZES, "tiny", (32, 1, 2, 4))
-    monkeypatch.setattr(common.lightning_setup, "keep_freed_memory", lambda: None)
-    # Adam moves a weight by about its rate in each of the three steps.
-    assert 3e-4 * 0.01 < gpu_check.trained(CPU).abs().max() < 3e-4 * 3.1
-    for check in (gpu_check.gradients, gpu_check.scores, gpu_check.decoded):
-        run = functools.partial(check, "bd3lm", "sdpa", CPU, torch.float32)
-        exact = run().clone
-        assert gpu_check.passes("right", 2e-3, run, exact)
-        with monkeypatch.context() as broken:
-            broken.setattr(
-                attention_mask, "visible", lambda q, k: (q.block == k.block) & (q.stream == k.stream)
-            )
-            assert not gpu_check.passes("wrong", 2e-3, run, exact)
 
 
 def test_the_gsm8k_script_runs_on_a_stand_in(monkeypatch, capsys):

@@ -1,5 +1,6 @@
 """What sampling needs to know of the training data: its entropies, in nats, and its characters."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -35,6 +36,19 @@ def is_loop(tokens: Sequence[int] | np.ndarray) -> bool:
     A long phrase has the entropy of ordinary text.
     """
     return _repeats(_spelled(tokens))
+
+
+def is_degenerate(tokens: list[int], threshold: float, or_loop: bool) -> bool:
+    """Return whether the `token_entropy` is below the threshold, or the tokens are a loop.
+
+    The number of distinct tokens is quick to count, and rules both out for most text.
+    """
+    n, distinct = len(tokens), len(set(tokens))
+    most = n - distinct + 1  # The entropy is lowest if one token takes all the places that are left.
+    may_be_low = math.log(n) - most / n * math.log(most) < threshold + 1e-9
+    return (may_be_low and token_entropy(tokens) < threshold) or (
+        or_loop and 3 * distinct <= n and is_loop(tokens)
+    )
 
 
 def sample_stream(store: TokenStore, eos_id: int) -> np.ndarray:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bd3lm.models.attention.sdpa import sdpa
 from bd3lm.models.attention_mask import CLEAN, NOISY, TokenCoords
 
 
@@ -122,8 +123,8 @@ class DecodeSDPA:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
         if (groups := q.shape[1] // k.shape[1]) == 1:
-            return F.scaled_dot_product_attention(q, k, v, self.mask, scale=scale).transpose(1, 2)
+            return sdpa(q, k, v, self.mask, scale).transpose(1, 2)
         # The heads that share a key run as one longer head, so that the keys are never copied.
         folded = q.unflatten(1, (-1, groups)).flatten(2, 3)
-        out = F.scaled_dot_product_attention(folded, k, v, self.mask.repeat(1, 1, groups, 1), scale=scale)
+        out = sdpa(folded, k, v, self.mask.repeat(1, 1, groups, 1), scale)
         return out.unflatten(2, (groups, -1)).permute(0, 3, 1, 2, 4).flatten(2, 3)

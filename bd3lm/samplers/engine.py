@@ -183,10 +183,11 @@ class Engine:
                         sequence.n_committed = 0
                     raise
             if event is None:
-                return
+                break
             yield event
+        yield from list(self.running)
 
-    def _decode_block(self) -> Iterator[Block | Sequence]:
+    def _decode_block(self) -> Iterator[Block]:
         self._schedule()
         if not self.running:
             return
@@ -218,7 +219,6 @@ class Engine:
             for piece in pieces:
                 if sequence.stop_reason is None and sequence.attempts == attempts:
                     sequence.close_block(piece, self.config.mask_id, self.model.tokenizer)
-        yield from list(self.running)
 
     def _schedule(self) -> None:
         """Give the slot of each ended sequence to a waiting one.

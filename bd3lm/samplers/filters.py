@@ -25,10 +25,7 @@ class TokenFilter:
         if not self.temperature:  # Of equal logits the first wins, as in transformers.
             probs = torch.zeros_like(logits, dtype=torch.float64)
             return probs.scatter_(-1, logits.max(-1, keepdim=True).indices, 1.0)
-        if (top_k := self.top_k) is not None and top_k < logits.shape[-1]:
-            best, index = logits.topk(top_k)
-            logits = torch.full_like(logits, -torch.inf).scatter_(-1, index, best)
-        scaled = logits
+        scaled = logits = self.keep_top_k(logits)
         if self.temperature != 1:  # From the largest down, so that it cannot overflow.
             scaled = (logits.double() - logits.amax(-1, keepdim=True)) / self.temperature
         probs = scaled.softmax(-1, dtype=torch.float64)
@@ -36,9 +33,15 @@ class TokenFilter:
             return probs
         return self._nucleus_by_value(probs) if _on_host(probs) else self._nucleus_by_rank(probs, logits)
 
+    def keep_top_k(self, logits: Tensor) -> Tensor:
+        if self.top_k is None or self.top_k >= logits.shape[-1]:
+            return logits
+        best, index = logits.topk(self.top_k)
+        return torch.full_like(logits, -torch.inf).scatter_(-1, index, best)
+
     def _edge(self, ranked: Tensor) -> tuple[Tensor, Tensor]:
         """Return the rank of the nucleus's last token, and the nucleus's sum."""
-        sums = _running_sums(ranked)
+        sums = ranked.cumsum(-1)
         if self.nucleus_rule == "within":
             last = (sums <= self.p_nucleus).sum(-1, keepdim=True) - 1
         else:
@@ -50,7 +53,6 @@ class TokenFilter:
         """Of equally likely tokens at the edge, those with the lower ids stay."""
         order = logits.argsort(descending=True, stable=True)  # They have half the bits to sort by.
         last, total = self._edge(probs.gather(-1, order))
-        # Logits are compared, as compiled kernels may each round the same probability differently.
         least = logits.gather(-1, edge := order.gather(-1, last))
         ids = torch.arange(probs.shape[-1], device=probs.device)
         return probs * ((logits > least) | ((logits == least) & (ids <= edge))) / total
@@ -84,25 +86,9 @@ def _descending(probs: Tensor, floor: float) -> Tensor:
     return torch.from_numpy(values).neg_()
 
 
-def _running_sums(probs: Tensor) -> Tensor:
-    """torch 2.11 fails to compile `cumsum` over several long rows, so there its own kernel is called."""
-    has_several_rows = probs.shape[:-1].numel() > 1
-    return (
-        _uncompiled_cumsum(probs) if torch.compiler.is_compiling() and has_several_rows else probs.cumsum(-1)
-    )
-
-
-@torch.library.custom_op("bd3lm::cumsum", mutates_args=())
-def _uncompiled_cumsum(probs: Tensor) -> Tensor:
-    return probs.cumsum(-1).contiguous()
-
-
-_uncompiled_cumsum.register_fake(lambda probs: probs.new_empty(probs.shape))
-
-
 def draw(probs: Tensor, uniform: Tensor) -> Tensor:
     """Invert the distribution function of each row, which need not sum to 1, at a uniform in [0, 1)."""
-    sums = _running_sums(probs)
+    sums = probs.cumsum(-1)
     level = (uniform[..., None] * sums[..., -1:]).mul_(1 - 2**-52)
     # NaN falls past the last token. The engine reports it after the block, without waiting for the device.
     return torch.searchsorted(sums, level, right=True)[..., 0] % probs.shape[-1]

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from bd3lm.data.batch import PackedBatch
+from bd3lm.models.attention.backends import Task
 from bd3lm.models.attention.flash import FlashDecodePlan
 from bd3lm.models.attention.sdpa import TiledSDPA
+from bd3lm.models.attention.triton import TritonDecodePlan
 from bd3lm.models.attention_mask import CLEAN, AttentionLayout, AttentionPlan, dense_mask
 from bd3lm.models.fast.decoding import arrange_weights
 from bd3lm.models.kv_cache import CacheLayout, DecodeCache, DecodeSDPA, KVCache, PrefillCache
@@ -86,8 +88,10 @@ class ForwardPass:
         if self.backend == "flash":
             plan = FlashDecodePlan(inputs.n_cached, layout.block_size, width)
         else:
-            mask = dense_mask(queries, layout.locate(key_columns, inputs.noisy_start, inputs.end)[0])
-            plan = DecodeSDPA(torch.where(mask, 0.0, -torch.inf).to(self.dtype), width)
+            seen = dense_mask(queries, layout.locate(key_columns, inputs.noisy_start, inputs.end)[0])
+            mask = torch.where(seen, 0.0, -torch.inf).to(self.dtype)
+            is_triton = self.backend == "triton"
+            plan = TritonDecodePlan(mask, inputs.n_cached, width) if is_triton else DecodeSDPA(mask, width)
         slots = torch.arange(columns.shape[0], device=key_columns.device)[:, None]
         return AttentionMetadata(
             positions=positions.clamp(0, self.max_length - 1),  # Drafts may reach past the window, unused.
@@ -126,7 +130,9 @@ class ModelRunner(Denoiser):
         self.cache = None
         if settings.kv_cache and not config.one_block:
             self.cache = KVCache(network.backbone, len(nfe), self.device, network.dtype)
-        backend = network.backend_for("decoding", rule.pattern_for(network.config))
+        self._compiles = bool(settings.compile) and settings.uses_graphs(config, self.device)
+        task: Task = "compiled decoding" if self._compiles else "decoding"
+        backend = network.backend_for(task, rule.pattern_for(network.config))
         self.forward_pass = ForwardPass(network, self.cache, backend, network.dtype, config.length)
         # Columns after the text.
         self._extra_columns = rule.tokens_per_pass(config.block_size) + config.block_size

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bd3lm.data.statistics import is_loop, token_entropy
+from bd3lm.data.statistics import is_degenerate
 from bd3lm.data.tokenizer import Tokenizer
 from bd3lm.models.config import ModelConfig
 
@@ -136,7 +136,7 @@ class Sequence:
         if not stops.entropy_threshold or self.n_final - len(self.request.prefix) <= stops.entropy_window:
             return
         window = self.tokens[self.n_final - stops.entropy_window : self.n_final]
-        if token_entropy(window) < stops.entropy_threshold or (stops.catches_loops and is_loop(window)):
+        if is_degenerate(window, stops.entropy_threshold, stops.catches_loops):
             if stops.var_length:
                 self.n_final, self.stop_reason = self.n_final - stops.entropy_window, "low_entropy"
             elif self.attempts < stops.max_attempts:

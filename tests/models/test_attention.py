@@ -1,3 +1,6 @@
+import sys
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -129,6 +132,39 @@ def test_auto_on_a_gpu_prefers_the_fast_paths(fake_flash):
     cases = [("training", "blocks"), ("training", "causal"), ("decoding", "full"), ("decoding", "blocks")]
     chosen = [choose_backend("auto", *case, torch.device("cuda"), torch.bfloat16, 64) for case in cases]
     assert chosen == ["flex", "flash", "flash", "sdpa"]
+
+
+@pytest.mark.parametrize(
+    ("requested", "capability", "dtype", "head_dim", "expected"),
+    [
+        ("auto", 9, torch.bfloat16, 64, "triton"),
+        ("sdpa", 9, torch.bfloat16, 64, "sdpa"),
+        ("auto", 7, torch.float16, 64, "sdpa"),
+        ("auto", 9, torch.float32, 64, "sdpa"),
+        ("auto", 9, torch.bfloat16, 96, "sdpa"),
+    ],
+)
+def test_compiled_decoding_takes_our_kernel_where_that_serves(
+    monkeypatch, requested, capability, dtype, head_dim, expected
+):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (capability, 0))
+    assert (
+        choose_backend(requested, "compiled decoding", "blocks", torch.device("cuda"), dtype, head_dim)
+        == expected
+    )
+
+
+def test_flash_attn_4_is_not_taken_for_version_2(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn", types.ModuleType("flash_attn"))
+    assert flash.FlashPlan(random_layout("mdlm", 40, 0)[1], 40, CPU).kernel.__name__ == "varlen_attn"
+
+
+def test_sdpa_keeps_cudnn_out_on_a_gpu_and_leaves_torchs_setting_as_it_was(monkeypatch):
+    monkeypatch.setattr(
+        sdpa.F, "scaled_dot_product_attention", lambda *_, **__: torch.backends.cuda.cudnn_sdp_enabled()
+    )
+    assert sdpa.sdpa(*torch.empty(3, 1, 1, 4, 8, device="meta"), None, None) is False
+    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_a_flash_attn_that_does_not_import_or_run_names_its_switch(monkeypatch, tmp_path):

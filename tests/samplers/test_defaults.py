@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import bd3lm
-from bd3lm.data.statistics import entropy_floors, is_loop, token_entropy, window_entropies
+from bd3lm.data.statistics import entropy_floors, is_degenerate, is_loop, token_entropy, window_entropies
 from bd3lm.samplers.filters import TokenFilter
 from bd3lm.samplers.stops import auto_entropy_threshold
 from tests.checkpoints.test_families import OPEN
@@ -183,3 +183,10 @@ def test_a_sample_counts_the_prompts_that_were_trained_on(run):
     Path("prompts.txt").write_text("1=\n2=\n10=\n11=\n")
     assert run("out", "mode=sample", "sampling.prompts_file=prompts.txt")["seen_in_training"] == 2
     assert run("free", "mode=sample")["seen_in_training"] == 0
+
+
+def test_the_quick_test_for_degenerate_text_agrees_with_the_entropy_and_the_loop():
+    for tokens in map(list, itertools.product(range(4), repeat=6)):
+        entropy = token_entropy(tokens)
+        assert is_degenerate(tokens, entropy + 1e-12, False) and not is_degenerate(tokens, entropy, False)
+        assert is_degenerate(tokens, 0.0, True) == is_loop(tokens)

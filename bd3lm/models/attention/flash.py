@@ -24,14 +24,14 @@ def unavailable(device: torch.device, dtype: torch.dtype) -> str | None:
 
 @functools.cache
 def has_library() -> bool:
-    """Return whether flash-attn is installed. One that does not import is an error."""
+    """Return whether flash-attn 2 is installed. One that does not import is an error."""
     try:
-        importlib.import_module("flash_attn")
+        library = importlib.import_module("flash_attn")
     except ImportError as error:  # As a rule it was built for another torch.
         if isinstance(error, ModuleNotFoundError) and error.name == "flash_attn":
             return False
         raise fast_path_failed("flash-attn", "model.attn_backend=sdpa", error) from error
-    return True
+    return hasattr(library, "flash_attn_varlen_func")  # Version 4 has the same name, and other functions.
 
 
 class FlashPlan:

@@ -58,7 +58,7 @@ class FlexPlan:
             # Uncompiled, flex ignores the block table. Its CPU kernels need fixed shapes.
             kernel = compiled(flex_attention, "model.attn_backend=sdpa", False if q.is_cpu else None)
         mask = self.whole if q.shape[2] == k.shape[2] else self.last
-        q, k, v = (x.to(v.dtype).contiguous() for x in (q, k, v))
+        q, k, v = (x.to(v.dtype).contiguous() if x.is_cpu else x.to(v.dtype) for x in (q, k, v))
         # For under 128 queries it would pick its decoding kernel, which fails on grouped heads.
         options, grouped = None if q.is_cpu else {"BACKEND": "TRITON"}, q.shape[1] != k.shape[1]
         out = kernel(q, k, v, block_mask=mask, scale=scale, enable_gqa=grouped, kernel_options=options)

@@ -1,5 +1,6 @@
 """torch's scaled dot-product attention (SDPA) on packed rows."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,15 +10,23 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bd3lm.models.attention_mask import AttentionLayout, TokenCoords, dense_mask, visible
 
+_GPU_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _KEPT_MASK_ENTRIES = 2**23  # Past this, each layer builds a tile's mask again.
 
 
 def send(x: Tensor, device: torch.device) -> Tensor:
     """Copy a tensor to the device. It is pinned first, so that the copy does not wait for earlier work."""
     return (x.contiguous().pin_memory() if device.type == "cuda" else x).to(device, non_blocking=True)
+
+
+def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+    """Call SDPA without cuDNN, which an H100 would choose. It prepares a plan for each new shape."""
+    with contextlib.nullcontext() if q.is_cpu else sdpa_kernel(_GPU_KERNELS):
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
 
 
 def repeat_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,7 +45,7 @@ class DenseSDPA:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
         mask = self.mask[:, :, -q.shape[2] :]
-        return F.scaled_dot_product_attention(q, *repeat_heads(q, k, v), mask, scale=scale).transpose(1, 2)
+        return sdpa(q, *repeat_heads(q, k, v), mask, scale).transpose(1, 2)
 
 
 def tile_table(
@@ -170,7 +179,7 @@ class _TiledAttention(torch.autograd.Function):
                 )
                 ctx.log_sums.append(log_sum)
             else:
-                out[at] = F.scaled_dot_product_attention(*inputs, bias, scale=scale)
+                out[at] = sdpa(*inputs, bias, scale)
         ctx.save_for_backward(q, k, v, out)
         return out
 
@@ -194,7 +203,7 @@ class _TiledAttention(torch.autograd.Function):
             else:
                 with torch.enable_grad():
                     query, key, value = leaves = [x.detach().requires_grad_() for x in inputs]
-                    again = F.scaled_dot_product_attention(query, key, value, bias, scale=ctx.scale)
+                    again = sdpa(query, key, value, bias, ctx.scale)
                 parts = torch.autograd.grad(again, leaves, grads[0][at])
             dq[at] = parts[0]
             tile.scatter_add(dk, parts[1])

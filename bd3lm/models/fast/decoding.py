@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from bd3lm.errors import UserError
 from bd3lm.models.backbones.dit import DiT
+from bd3lm.models.fast.fused_block import FusedBlock, can_fuse
 from bd3lm.models.fast.layers import (
     LARGE_WEIGHT,
     FastGELU,
@@ -120,6 +121,16 @@ def _for_layer(module: Any) -> nn.Module | None:
     return DecodingLinear(module.weight, module.bias) if type(module) is FastLinear else None
 
 
+class _FoldedNorm:
+    """An `AdaptiveNorm` whose modulation never changes."""
+
+    def __init__(self, gain: Tensor, shift: Tensor) -> None:
+        self.gain, self.shift = gain, shift
+
+    def __call__(self, x: Tensor, *unused: Tensor) -> Tensor:
+        return F.layer_norm(x, self.gain.shape, self.gain, self.shift)
+
+
 def _replace(owner: nn.Module, name: str, function: Callable[..., Any]) -> None:
     """Put a plain function, which is quicker to call, in the place of a submodule."""
     delattr(owner, name)
@@ -129,8 +140,8 @@ def _replace(owner: nn.Module, name: str, function: Callable[..., Any]) -> None:
 def _fold_constants(dit: Any, length: int) -> None:
     """Compute once what is the same in every pass: the rotary angles and, without time, the modulations."""
     weight = dit.vocab_embed.embedding
-    table = torch.stack(dit.rotary_emb(torch.arange(length, device=weight.device)), 1)
-    _replace(dit, "rotary_emb", lambda positions: table[positions].unbind(2))
+    cos, sin = dit.rotary_emb(torch.arange(length, device=weight.device))
+    _replace(dit, "rotary_emb", lambda positions: (cos[positions], sin[positions]))
     if dit.time_conditioning:
         return
 
@@ -138,8 +149,7 @@ def _fold_constants(dit: Any, length: int) -> None:
         return lambda *_: value
 
     def fold(owner: nn.Module, name: str, shift: Tensor, scale: Tensor) -> None:
-        gain = getattr(owner, name).weight * (1 + scale)
-        _replace(owner, name, lambda x, *_: F.layer_norm(x, gain.shape, gain, shift))
+        _replace(owner, name, _FoldedNorm(getattr(owner, name).weight * (1 + scale), shift))
 
     condition, output = dit.sigma_map(weight.new_zeros(())), dit.output_layer
     _replace(dit, "sigma_map", constant(condition))
@@ -149,6 +159,8 @@ def _fold_constants(dit: Any, length: int) -> None:
         fold(block, "norm2", shift2, scale2)
         block.modulation = constant(modulation)
         del block.adaLN_modulation
+        if can_fuse(weight):
+            block.__class__ = FusedBlock
     modulation = output.adaLN_modulation(condition)
     fold(output, "norm_final", *modulation.chunk(2))
     _replace(output, "adaLN_modulation", constant(modulation))

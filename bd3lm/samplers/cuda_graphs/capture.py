@@ -2,14 +2,13 @@
 
 import functools
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from bd3lm.errors import fast_path_failed
 
@@ -45,7 +44,7 @@ def capture(run: Callable[[], Any], device: torch.device, peer: Any) -> tuple[An
 class _Inputs:
     """Fixed tensors of so many `rows` for a graph to read. All arrays from the host arrive in one copy."""
 
-    def __init__(self, examples: list[Any], rows: int, device: torch.device) -> None:
+    def __init__(self, examples: Sequence[Any], rows: int, device: torch.device) -> None:
         arrays = [x for x in examples if isinstance(x, np.ndarray)]
         words = [-(-rows * x[0].size // 2) * 2 for x in arrays]  # Kernels want multiples of 16 bytes.
         self._host = torch.zeros(sum(words), dtype=torch.int64, device="cpu")
@@ -63,7 +62,7 @@ class _Inputs:
                 self.tensors.append(None if x is None else x.new_zeros(rows, *x.shape[1:]))
                 self._targets.append(self.tensors[-1])
 
-    def fill(self, values: list[Any]) -> None:
+    def fill(self, values: Sequence[Any]) -> None:
         """The rows that are left over keep what they held."""
         for target, value in zip(self._targets, values, strict=True):
             if value is not None:
@@ -91,16 +90,14 @@ class Graphs:
 
         `variant` tells apart functions that differ in more than the shapes of their inputs.
         """
-        values, nesting = tree_flatten(inputs)
-        key = variant, rows, *(None if x is None else (x.shape[1:], x.dtype) for x in values)
-        entry = self._entries.pop(key, None) or _Entry(_Inputs(values, rows, self.device))
+        key = variant, rows, *[None if x is None else (x.shape[1:], x.dtype) for x in inputs]
+        entry = self._entries.pop(key, None) or _Entry(_Inputs(inputs, rows, self.device))
         self._entries[key] = entry
         if len(self._entries) > _KEPT:
             del self._entries[next(iter(self._entries))]
-        entry.inputs.fill(values)
+        entry.inputs.fill(inputs)
         if entry.graph is None:
-            run = functools.partial(function, *tree_unflatten(entry.inputs.tensors, nesting))
-            self._capture(entry, run)
+            self._capture(entry, functools.partial(function, *entry.inputs.tensors))
         entry.graph.replay()
         return entry.output
 

@@ -1,9 +1,9 @@
 """The model runner in CUDA graphs: single passes, and series of passes that each draw and write a token."""
 
+import itertools
 import logging
-from collections import abc
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bd3lm.models.fast.compiling import compiled
+from bd3lm.models.fast.kernels import ops
 from bd3lm.models.kv_cache import CacheLayout, KVCache
 from bd3lm.models.network import Network
 from bd3lm.models.weights import has_hooks
@@ -33,16 +34,6 @@ def _power_of_two(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
-class _RevealStep(NamedTuple):
-    """A pass that draws at the columns `wanted` with `uniform`, and writes to `target`. Each is (rows, 1)."""
-
-    inputs: DecodeInputs
-    wanted: Any
-    rate: Any
-    uniform: Any
-    target: Any
-
-
 def whole_pass(
     forward: ForwardPass,
     layout: CacheLayout,
@@ -61,8 +52,16 @@ def fill_in(
     token_filter: TokenFilter, logits: Tensor, uniform: Tensor, tokens: Tensor, target: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return `tokens` with a draw at `target`, and the largest logits, which tell whether all were finite."""
+    largest = logits.amax(-1)
+    if not token_filter.temperature:
+        drawn = logits.argmax(-1)
+    elif logits.is_cuda and torch.compiler.is_compiling():
+        nucleus = token_filter.temperature, token_filter.p_nucleus, token_filter.nucleus_rule == "within"
+        drawn = ops.draw(token_filter.keep_top_k(logits), largest, uniform, *nucleus)
+    else:
+        drawn = draw(token_filter(logits), uniform)
     is_target = torch.arange(tokens.shape[1], device=tokens.device) == target
-    return torch.where(is_target, draw(token_filter(logits), uniform), tokens), logits.amax(-1)
+    return torch.where(is_target, drawn, tokens), largest
 
 
 def _module_state(network: Network) -> list[object]:
@@ -86,7 +85,7 @@ class GraphRunner(ModelRunner):
 
     def __init__(self, network: Network, settings: EngineSettings, rule: RevealRule, nfe: np.ndarray) -> None:
         super().__init__(network, settings, rule, nfe)
-        self._compiles, self._state = bool(settings.compile), list[object]()
+        self._state: list[object] = []
         most = self.config.length + self._extra_columns
         self._max_span = most + -most % _MIN_SPAN
         self._filters = Graphs(self.device)  # Apart from the passes, so that those keep their logits.
@@ -143,8 +142,8 @@ class GraphRunner(ModelRunner):
         inputs = self._inputs(tokens.shape[1], n_clean)
         span = self._padded_span(inputs.span())
 
-        def one_pass(inputs: DecodeInputs, tokens: Tensor, wanted: Tensor, rate: Tensor | None) -> Tensor:
-            key_columns = torch.arange(span, device=self.device)
+        def one_pass(tokens: Tensor, wanted: Tensor, rate: Tensor | None, *fields: Any) -> Tensor:
+            inputs, key_columns = DecodeInputs(*fields), torch.arange(span, device=self.device)
             logits = self._logits(layout, key_columns, inputs, tokens, inputs.columns(wanted), rate)
             if logits.shape not in self._outputs:  # All graphs of this shape share it.
                 self._outputs[logits.shape] = logits.new_empty(logits.shape)
@@ -152,7 +151,7 @@ class GraphRunner(ModelRunner):
 
         if spare := _power_of_two(n) - n:
             wanted = F.pad(wanted, (0, spare))
-        return self._passes((layout, span), slots, one_pass, inputs, tokens, wanted, rate)[:rows, :n].clone()
+        return self._passes((layout, span), slots, one_pass, tokens, wanted, rate, *inputs)[:rows, :n].clone()
 
     def filter(self, token_filter: TokenFilter, logits: Tensor) -> Tensor:
         """Apply a filter for a rule that chooses by the logits."""
@@ -182,34 +181,38 @@ class GraphRunner(ModelRunner):
     def _unmask_series(
         self, block: Block, marked: np.ndarray, uniform: np.ndarray, rates: np.ndarray, noisy: bool
     ) -> Iterator[None]:
+        """Replay all passes as one graph. `marked` is (passes, rows, block size), with up to one a row."""
+        (count, rows, _), token_filter, layout = marked.shape, block.token_filter, self.layout
         positions, chosen = marked.argmax(2, keepdims=True), marked.sum(2, keepdims=True) > 0
-        levels, targets = np.take_along_axis(uniform[None], positions, 2), np.where(chosen, positions, -1)
-        width, token_filter, layout = block.masked.shape[1] if noisy else 0, block.token_filter, self.layout
-        steps = []
-        for wanted, rate, level, target in zip(positions, rates, levels, targets, strict=True):
-            inputs = self._inputs(width, 0)
-            columns = inputs.columns(wanted - self._is_shifted(width))
-            steps.append(_RevealStep(inputs, columns, self._mask_rate_input(rate), level, target))
-            self._finish_pass()
-        self.nfe[: len(block.sequences)] -= (~chosen).sum((0, 2))
-        span = self._padded_span(max(step.inputs.span() for step in steps))
+        levels, targets = uniform[np.arange(rows)[:, None], positions], np.where(chosen, positions, -1)
+        width = block.masked.shape[1] if noisy else 0
 
-        def series(tokens: Tensor, steps: abc.Sequence[_RevealStep]) -> tuple[Tensor, Tensor]:
+        # The first pass puts the pending tokens into the cache. All later ones have the same inputs.
+        first = self._inputs(width, 0)
+        self._finish_pass()
+        later = self._inputs(width, 0) if count > 1 else first
+        self.nfe[:rows] += chosen.sum((0, 2)) - 1
+        wanted = positions - self._is_shifted(width)
+        columns = [first.columns(wanted[0]), *later.columns(wanted[1:])]
+        times = map(self._mask_rate_input, rates)
+        steps = itertools.chain(*zip(columns, times, levels, targets, strict=True))
+        span, n = self._padded_span(max(first.span(), later.span())), len(first)
+
+        def series(tokens: Tensor, *values: Any) -> tuple[Tensor, Tensor]:
             key_columns, states, largest = torch.arange(span, device=self.device), [], []
-            for step in steps:
-                logits = self._logits(
-                    layout, key_columns, step.inputs, tokens[:, :width], step.wanted, step.rate
-                )
-                tokens, peak = self._call(
-                    fill_in, token_filter, logits, step.uniform, tokens, step.target, dynamic=False
-                )
+            inputs = DecodeInputs(*values[:n])
+            for at in range(2 * n, len(values), 4):
+                column, rate, level, target = values[at : at + 4]
+                logits = self._logits(layout, key_columns, inputs, tokens[:, :width], column, rate)
+                tokens, peak = self._call(fill_in, token_filter, logits, level, tokens, target, dynamic=False)
                 states.append(tokens)
                 largest.append(peak)
+                inputs = DecodeInputs(*values[n : 2 * n])
             return torch.stack(states), torch.stack(largest).amax()
 
         variant = layout, span, token_filter, width
-        states, largest = self._passes(variant, len(self.nfe), series, block.tokens, steps)
-        states, sent = states[:, : len(block.tokens)].clone(), block.send(positions)
+        states, largest = self._passes(variant, len(self.nfe), series, block.tokens, *first, *later, *steps)
+        states, sent = states[:, :rows].clone(), block.send(positions)
         block.largest_logits.append(largest.clone())
         for tokens, *write in zip(states, sent, states.gather(2, sent), block.send(chosen), strict=True):
             block.tokens = tokens

@@ -1,32 +1,22 @@
-"""Every GPU path against the float32 SDPA result on the CPU. Exits with 1 if any differs."""
+"""The network, the loss and the sampler on a GPU, against float32 and SDPA on the CPU."""
 
-import argparse
 import copy
 import functools
 import gc
-import importlib.util
-import itertools
-import re
-import sys
-import tempfile
-import traceback
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from functools import partial as bind
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bd3lm import BD3LMSampler, Head, Model, PackedBatch, UserError
+from bd3lm import BD3LMSampler, Head, Model, PackedBatch
 from bd3lm.data.batch import Role, Segment
 from bd3lm.diffusion.likelihood import BatchScorer, MonteCarlo
 from bd3lm.diffusion.noise.count import MaskCount
-from bd3lm.models.attention import flash
 from bd3lm.models.attention.backends import plan_class
 from bd3lm.models.attention_mask import AttentionLayout
 from bd3lm.models.config import Drafter
-from bd3lm.models.devices import resolve_device
 from bd3lm.models.fast.compiling import compile_layers, compiled
 from bd3lm.samplers.cuda_graphs.runner import GraphRunner, fill_in
 from bd3lm.samplers.filters import TokenFilter
@@ -35,8 +25,8 @@ from bd3lm.samplers.requests import RequestBuilder
 from bd3lm.samplers.rules.first_hitting import FirstHitting
 from bd3lm.samplers.runner import ModelRunner
 from bd3lm.samplers.sequence import Sequence
-from benchmarks import common, gpu_commands
-from benchmarks.common import Check
+from benchmarks import common
+from benchmarks.gpu_check.jobs import Job
 
 LENGTH = 256
 LLAMA = {"model_type": "llama", "vocab_size": common.VOCABULARY, "hidden_size": 256, "intermediate_size": 512}
@@ -60,6 +50,8 @@ def reference_model(algo: str) -> Model:
     for name, parameter in model.named_parameters():
         if "attn" in name and parameter.ndim == 2:  # Sharp attention, so that a wrong mask shows.
             torch.nn.init.normal_(parameter, std=0.06)
+        elif parameter.ndim == 1:  # So that a wrong gate, gain or bias shows.
+            parameter.data += 0.1 * torch.randn_like(parameter)
     return model
 
 
@@ -146,7 +138,8 @@ def sampled(algo: str, reveal: str, device: torch.device) -> Tensor:
 def greedy_in_bf16(algo: str, device: torch.device) -> Tensor:
     """(2, tokens): the CPU's log-probability of each token that the defaults chose, and of its own choice."""
     sampler = BD3LMSampler(reveal="ordered", temperature=0, length=24, var_length=False)
-    (row,) = sampler.generate(placed(algo, "auto", device, torch.bfloat16), return_tensors=True).tolist()
+    ours = placed(algo, "auto", device, torch.bfloat16).optimize_for_decoding()
+    (row,) = sampler.generate(ours, return_tensors=True).tolist()
     exact = reference_model(algo)
     model = Model(exact.config, exact.tokenizer, "sdpa", exact.backbone)
     log_probs = [model.log_probs([*row[:n], exact.config.mask_id])[0] for n in range(1, len(row))]
@@ -196,93 +189,57 @@ def trained(device: torch.device) -> Tensor:
     return torch.cat([p.detach().cpu().flatten() for p in model.backbone.blocks.parameters()]) - before
 
 
-def checks(device: torch.device) -> Iterator[Check]:
-    bind, on_gpu = functools.partial, device.type == "cuda"
-    has_library = flash.has_library()
-    backends = ["sdpa", "flex", "flash"] if on_gpu else ["sdpa"]
-    if reason := flash.unavailable(device, torch.bfloat16):
-        print(f"skipped  flash: {reason}")
-        backends = backends[:2]
-    elif not has_library:
-        print(
-            "skipped  flash-attn: it is not installed, so `flash` is torch's own kernel, and does not decode"
+def check_training(job: Job, algo: str, backend: str, dtype: torch.dtype) -> None:
+    ours, exact = (algo, backend, job.device, dtype), (algo, "sdpa", CPU, torch.float32)
+    tolerance, wanted = TOLERANCE[dtype], functools.cache(bind(gradients, *exact))
+    job.compare(f"scores, {backend}, {dtype}", tolerance, bind(scores, *ours), bind(scores, *exact))
+    for compiles in (False, True)[: 1 + (job.device.type == "cuda" and dtype == torch.bfloat16)]:
+        job.compare(
+            f"gradients, {backend}, {dtype}, {compiles=}", tolerance, bind(gradients, *ours, compiles), wanted
         )
-    for algo, backend, (dtype, tolerance) in itertools.product(ALGOS, backends, TOLERANCE.items()):
-        if backend == "flash" and dtype == torch.float32:
-            continue
-        name, ours, exact = (
-            f"{algo} {backend} {dtype}",
-            (algo, backend, device, dtype),
-            (algo, "sdpa", CPU, torch.float32),
-        )
-        if not (backend == "flash" and ALGOS[algo]["block_size"] == 4):
-            yield f"scoring {name}", tolerance, bind(scores, *ours), bind(scores, *exact)
-            for compiles in (False, True)[: 1 + (on_gpu and dtype == torch.bfloat16)]:
-                yield (
-                    f"training {name} {compiles=}",
-                    tolerance,
-                    bind(gradients, *ours, compiles),
-                    bind(gradients, *exact),
-                )
-        decodes = backend == "sdpa" or (
-            backend == "flash" and has_library and algo not in ("joint", "drafter")
-        )
-        for way in ("eager", "graphed", "compiled")[: decodes * (3 if on_gpu else 1)]:
-            yield f"decoding {name} {way}", tolerance, bind(decoded, *ours, way), bind(decoded, *exact)
-    yield "flex with few queries", 2e-3, bind(short_flex, device, "flex"), bind(short_flex, CPU, "sdpa")
+    torch.compiler.reset()
+
+
+def check_decoding(job: Job, algo: str, backend: str, dtype: torch.dtype) -> None:
+    wanted = functools.cache(bind(decoded, algo, "sdpa", CPU, torch.float32))
+    for way in ("eager", "graphed", "compiled")[: 3 if job.device.type == "cuda" else 1]:
+        ours = bind(decoded, algo, backend, job.device, dtype, way)
+        job.compare(f"logits, {backend}, {dtype}, {way}", TOLERANCE[dtype], ours, wanted)
+    torch.compiler.reset()
+
+
+def check_greedy_text(job: Job, algo: str, reveal: str, device: torch.device | None = None) -> None:
+    sample = bind(sampled, algo, reveal)
+    job.compare(f"greedy tokens, {reveal}", 1e-6, bind(sample, device or job.device), bind(sample, CPU))
+
+
+def check_greedy_in_bf16(job: Job, algo: str) -> None:
+    both = bind(greedy_in_bf16, algo, job.device)
+    job.compare("greedy tokens in bf16", 5e-2, lambda: both()[0], lambda: both()[1])
+
+
+def check_head_and_loop(job: Job) -> None:
     for compiles in (False, True):
-        losses = bind(head_loss, device, torch.bfloat16, compiles), bind(head_loss, CPU, torch.float32, False)
-        yield f"the head's loss {compiles=}", 2e-5, *losses
-    for settings in ({}, {"p_nucleus": 0.9}, {"top_k": 40_000, "p_nucleus": 0.5, "temperature": 0.7}):
-        yield f"filter and draw {settings}", 1e-6, bind(drawn, device, settings), bind(drawn, CPU, settings)
+        ours, exact = (
+            bind(head_loss, job.device, torch.bfloat16, compiles),
+            bind(head_loss, CPU, torch.float32, False),
+        )
+        job.compare(f"the head's loss, {compiles=}", 2e-5, ours, exact)
     # Adam turns the rounding of a small gradient into a whole step, hence the wide margin.
-    yield "the training loop", 0.3, bind(trained, device), bind(trained, CPU)
-    rules = [("bd3lm", reveal) for reveal in ("bd3lm", "speculative", "confidence")] + [("mdlm", "bd3lm")]
-    for algo, reveal in [*rules, *itertools.product(("joint", "drafter"), ("ar", "self_speculative"))]:
-        sample = bind(sampled, algo, reveal)
-        yield f"sampling {algo} {reveal}", 1e-6, bind(sample, device), bind(sample, CPU)
-    for algo in ("bd3lm", "llama"):
-        chosen, best = (bind(lambda *args, n=n: greedy_in_bf16(*args)[n], algo, device) for n in (0, 1))
-        yield f"sampling {algo} in bf16", 5e-2, chosen, best
-    if on_gpu and torch.cuda.device_count() > 1:
-        sample, other = bind(sampled, "bd3lm", "bd3lm"), torch.device("cuda", int(device.index == 0))
-        yield "sampling on a GPU that is not the current one", 1e-6, bind(sample, other), bind(sample, CPU)
+    job.compare("three steps of the training loop", 0.3, bind(trained, job.device), bind(trained, CPU))
 
 
-def passes(title: str, tolerance: float, ours: Callable[[], Tensor], exact: Callable[[], Tensor]) -> bool:
-    try:
-        got, wanted = ours().double().cpu(), exact().double()
-        error = float((got - wanted).norm() / wanted.norm())
-    except Exception:
-        traceback.print_exc()
-        error = float("nan")
-    good = error <= tolerance
-    print(f"{'ok' if good else 'FAILED':8} {title}: relative error {error:.1e}", flush=True)
-    return good
+def check_filters(job: Job) -> None:
+    for settings in ({}, {"p_nucleus": 0.9}, {"top_k": 40_000, "p_nucleus": 0.5, "temperature": 0.7}):
+        job.compare(
+            f"filter and draw, {settings}",
+            1e-6,
+            bind(drawn, job.device, settings),
+            bind(drawn, CPU, settings),
+        )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda", help="`cpu` tries out this script itself")
-    parser.add_argument("--only", default="", help="a regular expression for the titles to run")
-    arguments = parser.parse_args()
-    try:
-        device = resolve_device(arguments.device)
-    except UserError as error:
-        sys.exit(f"gpu-check needs a CUDA GPU: {error}")
-    results = []
-    with tempfile.TemporaryDirectory() as scratch:
-        found = list(checks(device))
-        if importlib.util.find_spec("hydra"):
-            found += gpu_commands.checks(device, Path(scratch))
-        else:
-            print("skipped  the command line: Hydra is not installed")
-        for check in (check for check in found if re.search(arguments.only, check[0])):
-            torch.compiler.reset()
-            results.append(passes(*check))
-    print(f"{sum(results)} of {len(results)} checks passed.")
-    sys.exit(0 if results and all(results) else 1)
-
-
-if __name__ == "__main__":
-    main()
+def check_short_flex(job: Job) -> None:
+    job.compare(
+        "flex with few queries", 2e-3, bind(short_flex, job.device, "flex"), bind(short_flex, CPU, "sdpa")
+    )

@@ -1,4 +1,4 @@
-"""For `gpu_check`: the command line on GPUs, against the same commands in float32 on the CPU."""
+"""The command line on GPUs, against the same commands in float32 on the CPU."""
 
 import contextlib
 import functools
@@ -7,7 +7,8 @@ import io
 import itertools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
+from functools import partial as bind
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ from torch import Tensor
 
 import bd3lm
 from bd3lm.data.tokenizer import Tokenizer
-from benchmarks.common import Check
+from benchmarks.gpu_check.jobs import Job
+from benchmarks.gpu_check.warm_up import StepCounts
 
 DIFFUSION = {
     "first-hitting": "sampling=bd3lm",
@@ -60,7 +62,7 @@ TRAINING = (
 )
 SAMPLING = "mode=sample sampling.num_samples=8 sampling.batch_size=3 sampling.length=32"
 REWARDS = (
-    "mode=rl data=files data.train={scratch}/prompts.jsonl data.valid_fraction=0.1 trainer.max_steps=4 "
+    "mode=rl data=files data.train={scratch}/prompts.jsonl data.valid_fraction=0.1 trainer.max_steps=8 "
     "rl.reward=regex rl.regex='[a-m].*' rl.updates=2 sampling.max_new_tokens=6 optim.lr=1e-3 "
     "loader.batch_size=4 loader.global_batch_size=8 lr_scheduler.warmup_steps=0 logging.tensorboard=false"
 )
@@ -74,7 +76,6 @@ def placements(device: torch.device) -> dict[str, str]:
         }
     found = {"cuda:0": "trainer.devices=[0]"}
     if torch.cuda.device_count() < 2:
-        print("skipped  cuda:1, ddp and fsdp: they need a second GPU")
         return found
     found["cuda:1"] = "trainer.devices=[1]"
     return found | {strategy: f"trainer.devices=2 strategy={strategy}" for strategy in ("ddp", "fsdp")}
@@ -106,24 +107,25 @@ class Commands:
         transformers.LlamaForCausalLM(config).save_pretrained(scratch / "llama")
         Tokenizer.load("bytes").save(scratch / "llama")
 
-    def _run(self, *parts: str) -> Any:
+    def _run(self, *parts: str, callbacks: Sequence[Any] = ()) -> Any:
         words = " ".join(parts).replace("{scratch}", str(self.scratch)).split()
         folders = f"hydra.run.dir={self.scratch}/{next(self.folders)}", f"data.cache_dir={self.scratch}/cache"
         with contextlib.redirect_stdout(io.StringIO()):
-            return bd3lm.run(*words, *folders[: 1 + ("mode=sample" not in words)])
+            return bd3lm.run(*words, *folders[: 1 + ("mode=sample" not in words)], callbacks=callbacks)
 
     def checkpoint(self, model: str) -> str:
         return f"checkpoint={self.run(MODELS[model][0], TRAINING, REFERENCE).folder}"
 
-    def learned(self, model: str, place: str) -> Tensor:
+    def learned(self, model: str, place: str, *callbacks: Any) -> Tensor:
         """How far validation lies below a uniform guess, with the defaults for the device."""
+        options = {"callbacks": callbacks} if callbacks else {}
         return torch.tensor(
-            [self.run(MODELS[model][0], TRAINING, place).metrics["val_nelbo"] - math.log(257)]
+            [self.run(MODELS[model][0], TRAINING, place, **options).metrics["val_nelbo"] - math.log(257)]
         )
 
-    def rewarded(self, model: str, place: str) -> Tensor:
+    def rewarded(self, model: str, place: str, *callbacks: Any) -> Tensor:
         """What the rollouts earned, and how far that moved the model."""
-        metrics = self.run(REWARDS, self.checkpoint(model), place).metrics
+        metrics = self.run(REWARDS, self.checkpoint(model), place, callbacks=callbacks).metrics
         return torch.tensor([metrics["train_reward"], metrics["train_kl"] ** 0.5])
 
     def scored(self, model: str, place: str) -> Tensor:
@@ -144,22 +146,31 @@ class Commands:
         ).float()
 
 
-def checks(device: torch.device, scratch: Path) -> Iterator[Check]:
-    commands, bind = Commands(scratch), functools.partial
-    for (name, place), (model, (_, rules)) in itertools.product(placements(device).items(), MODELS.items()):
-        work = [("train", 0.05, bind(commands.learned, model))]
-        if name != "fsdp":  # Only training shards a model.
-            work.append(("eval", 2e-3, bind(commands.scored, model)))
-            if model in ("dit-bd3lm", "dit-mdlm", "llama-bd3lm", "llama-joint"):
-                work.append(("rl", 0.3, bind(commands.rewarded, model)))
-            # Rounding may turn one draw, and with it the rest of one sample in eight.
-            work += [
-                (f"sample {key}", 0.5, bind(commands.sampled, model, rule)) for key, rule in rules.items()
-            ]
-        for mode, tolerance, function in work:
-            yield (
-                f"command {name} {model} {mode}",
-                tolerance,
-                bind(function, place),
-                bind(function, REFERENCE),
-            )
+def _compare_training(
+    job: Job, title: str, tolerance: float, function: Callable[..., Tensor], place: str, counts: StepCounts
+) -> None:
+    """Callbacks do not reach other processes, so steps are counted only on one device."""
+    callbacks = [] if "strategy" in place else [counts]
+    job.compare(title, tolerance, bind(function, place, *callbacks), bind(function, REFERENCE))
+    if counts.totals:
+        job.at_most(f"{title}, after warm-up", counts.totals)
+
+
+def check_model(job: Job, model: str, place: str) -> None:
+    """Train, score and sample with each rule."""
+    commands = Commands(job.scratch)
+    _compare_training(job, "train", 0.05, bind(commands.learned, model), place, StepCounts(1, waits=True))
+    if "fsdp" in place:  # Only training shards a model.
+        return
+    job.compare("eval", 2e-3, bind(commands.scored, model, place), bind(commands.scored, model, REFERENCE))
+    for name, rule in MODELS[model][1].items():
+        # Rounding may turn one draw, and with it the rest of one sample in eight.
+        sample = bind(commands.sampled, model, rule)
+        job.compare(f"sample, {name}", 0.5, bind(sample, place), bind(sample, REFERENCE))
+
+
+def check_rl(job: Job, model: str, place: str) -> None:
+    """A step of RL must wait for its rollouts, so waits are not counted."""
+    _compare_training(
+        job, "rl", 0.3, bind(Commands(job.scratch).rewarded, model), place, StepCounts(4, waits=False)
+    )

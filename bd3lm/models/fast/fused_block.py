@@ -1,0 +1,52 @@
+"""A DiT block that runs as five Triton kernels in the compiled decoding pass, if that has few tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bd3lm.models.attention_mask import AttentionPlan
+from bd3lm.models.backbones.base import Backbone
+from bd3lm.models.backbones.dit import DiTBlock
+from bd3lm.models.fast.kernels import ops
+from bd3lm.models.kv_cache import Cache, DecodeCache
+
+_MAX_TOKENS = 32  # With more, cuBLAS's products are the faster.
+_MAX_HIDDEN_SIZE = 1024  # A kernel holds whole rows of the weights in shared memory.
+
+
+def can_fuse(weight: Tensor) -> bool:
+    """`weight` is any of a block's, (outputs, hidden size)."""
+    fits = weight.shape[1] <= _MAX_HIDDEN_SIZE and weight.shape[1] % 32 == 0
+    return fits and ops.has_tensor_cores(weight.device, weight.dtype)
+
+
+class FusedBlock(DiTBlock):
+    """It needs a block that is converted for decoding, and has no time input."""
+
+    def forward(
+        self,
+        x: Tensor,
+        condition: Tensor,
+        rotary: tuple[Tensor, Tensor],
+        plan: AttentionPlan,
+        cache: Cache | None,
+        output_index: Tensor | None,
+    ) -> Tensor:
+        rows, width, _ = x.shape
+        if not (
+            torch.compiler.is_compiling() and isinstance(cache, DecodeCache) and rows * width <= _MAX_TOKENS
+        ):
+            return super().forward(x, condition, rotary, plan, cache, output_index)
+        block: Any = self
+        keys, values = cache.cache.keys[self.index], cache.cache.values[self.index]
+        norm1, norm2, (up, down) = block.norm1, block.norm2, block.mlp
+        _, _, gate1, _, _, gate2 = self.modulation(condition, x.dtype)
+        q = ops.project_qkv(
+            x, norm1.gain, norm1.shift, self.attn_qkv.weight, *rotary, keys, values, cache.columns
+        )
+        q = q.unflatten(2, (self.n_heads, -1)).transpose(1, 2)
+        attended = plan.attend(q, keys[:rows, :, : cache.span], values[:rows, :, : cache.span]).flatten(2)
+        mlp = [norm2.gain, norm2.shift, up.weight, up.bias, down.weight, down.bias, gate2]
+        x = ops.finish_block(x, attended, [self.attn_out.weight, gate1, *mlp])
+        return Backbone.select(x, plan, output_index) if self.is_last else x

@@ -1,0 +1,86 @@
+"""`Engine` with requests that come and go, and each reveal rule once it has warmed up."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bd3lm import BD3LMSampler, Engine, SamplingParams
+from benchmarks import common
+from benchmarks.gpu_check import values, warm_up
+from benchmarks.gpu_check.decoding_speed import small_model
+from benchmarks.gpu_check.jobs import Job
+
+Requests = list[tuple[str, SamplingParams]]
+DIFFUSION_RULES: dict[str, dict[str, Any]] = {
+    "bd3lm": {},
+    "ancestral": {"first_hitting": False, "num_steps": 4},
+    "speculative": {"reveal": "speculative"},
+    "confidence": {"reveal": "confidence"},
+    "entropy_bounded": {"reveal": "entropy_bounded"},
+    "remasking": {"reveal": "remasking", "num_steps": 8},
+    "ordered": {"reveal": "ordered", "order": "margin"},
+    "guidance": {"guidance": 2.0},
+}
+CAUSAL_RULES: dict[str, dict[str, Any]] = {
+    "ar": {"reveal": "ar"},
+    "self_speculative, one pass": {"reveal": "self_speculative", "one_pass": True},
+    "self_speculative, two passes": {"reveal": "self_speculative", "one_pass": False},
+}
+
+
+def random_requests(count: int, longest_prompt: int, most_tokens: int, **params: Any) -> Requests:
+    rng = np.random.default_rng(0)
+    prompts = [" ".join(map(str, rng.integers(1000, size=n))) for n in rng.integers(1, longest_prompt, count)]
+    lengths = rng.integers(most_tokens // 4, most_tokens, count).tolist()
+    return [
+        (prompt, SamplingParams(seed=seed, max_new_tokens=length, var_length=False, **params))
+        for seed, (prompt, length) in enumerate(zip(prompts, lengths, strict=True))
+    ]
+
+
+def serve(engine: Engine, requests: Requests, per_step: int) -> list[int]:
+    """Add `per_step` requests before each step. Return the tokens of all, in the order of the requests."""
+    waiting, samples = requests[::-1], {}
+    while waiting or engine.has_unfinished():
+        for _ in range(min(per_step, len(waiting))):
+            engine.add_request(*waiting.pop())
+        samples |= {update.index: update.sample for update in engine.step() if update.sample}
+    assert len(samples) == len(requests)
+    return [token for _, sample in sorted(samples.items()) for token in sample.token_ids]
+
+
+def check_joining(job: Job) -> None:
+    """In float32, a request that joins a running batch gets the tokens that it gets alone on the CPU."""
+    requests = random_requests(12, 150, 24, temperature=0)
+
+    def tokens(device: torch.device, batch_size: int) -> Tensor:
+        engine = Engine(values.placed("bd3lm", "auto", device), batch_size=batch_size)
+        return torch.tensor(serve(engine, requests, 1))
+
+    job.compare("greedy tokens", 0, lambda: tokens(job.device, 4), lambda: tokens(values.CPU, 1))
+
+
+def time_under_load(job: Job) -> None:
+    engine, requests = Engine(small_model(job, block_size=4), batch_size=64), random_requests(192, 256, 512)
+    for _ in range(2):  # The cache grows during the first round, which drops its graphs.
+        serve(engine, requests, 2)
+    counts = Counter[str]()
+    with job.alone(), warm_up.counting(counts), common.Stopwatch(job.device) as stopwatch:
+        tokens = serve(engine, requests, 2)
+    job.record("192 requests on 64 slots", load={"tokens_per_second": len(tokens) / stopwatch.seconds})
+    job.at_most("after warm-up", counts)
+
+
+def check_rules(job: Job, algo: str, rules: dict[str, dict[str, Any]]) -> None:
+    """A second call of a sampler, with its defaults for the GPU, compiles and captures nothing."""
+    model = values.placed(algo, "auto", job.device, torch.bfloat16).optimize_for_decoding()
+    for name, rule in rules.items():
+        with job.attempt(name):
+            sampler, counts = BD3LMSampler(max_new_tokens=40, var_length=False, **rule), Counter[str]()
+            first = sampler.generate(model, prompts=["1 2 3", "4"], seed=0)
+            with warm_up.counting(counts):
+                counts["changed_samples"] = sampler.generate(model, prompts=["1 2 3", "4"], seed=0) != first
+            job.at_most(f"{name}, after warm-up", counts)

@@ -1,0 +1,133 @@
+"""Our Triton kernels against float64 PyTorch. Under TRITON_INTERPRET=1 these run on a CPU too."""
+
+import copy
+import functools
+import itertools
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from bd3lm.models.backbones.dit import DiTBlock, RotaryEmbedding
+from bd3lm.models.fast import decoding
+from bd3lm.models.fast.kernels import ops
+from bd3lm.models.kv_cache import DecodeCache, DecodeSDPA, KVCache
+from bd3lm.samplers.filters import TokenFilter, draw
+from benchmarks import common
+from benchmarks.gpu_check.jobs import Job
+
+CPU = torch.device("cpu")
+FILTERS = (
+    TokenFilter(),
+    TokenFilter(p_nucleus=0.9),
+    TokenFilter(0.7, 100, 0.5),
+    TokenFilter(1.3, None, 0.3, "within"),
+)
+
+
+def attention(
+    device: torch.device,
+    dtype: torch.dtype,
+    rows: int,
+    heads: int,
+    kv_heads: int,
+    width: int,
+    span: int,
+    dim: int,
+) -> tuple[Tensor, Tensor]:
+    """Return our result and the exact one, for rows of different lengths under a random mask."""
+    torch.manual_seed(0)
+    q = (2 * torch.randn(rows, width, heads, dim)).to(dtype).transpose(1, 2)
+    k, v = torch.randn(2, rows, kv_heads, span + 16, dim).to(dtype)
+    n_cached = torch.linspace(span - width, 0, rows).long()
+    key, own = torch.arange(span), (n_cached[:, None] + torch.arange(width))[:, None, :, None]
+    seen = (key == own) | ((torch.rand(rows, 1, width, span) < 0.7) & (key < own.amax(2, keepdim=True)))
+    mask = torch.where(seen, 0.0, -torch.inf)
+    exact = DecodeSDPA(mask.double(), width).attend(
+        q.double(), *(x[:, :, :span].double() for x in (k, v)), 0.2
+    )
+    k, v = (x.to(device)[:, :, :span] for x in (k, v))
+    return ops.attend(q.to(device), k, v, mask.to(device, dtype), n_cached.to(device), 0.2), exact
+
+
+@torch.no_grad()
+def block(
+    device: torch.device, dtype: torch.dtype, hidden_size: int, heads: int, rows: int, width: int
+) -> tuple[Tensor, Tensor]:
+    """Return what a fused block adds to its input and writes to the cache, and the same of a plain one."""
+    model = common.our_model("tiny", 4, 64, hidden_size=hidden_size, n_heads=heads, n_blocks=1)
+    for parameter in model.backbone.blocks.parameters():
+        parameter.copy_((parameter + torch.randn_like(parameter) * parameter.shape[-1] ** -0.5).to(dtype))
+    x, columns = (
+        torch.randn(rows, width, hidden_size).to(dtype),
+        3 * torch.arange(rows)[:, None] + torch.arange(width),
+    )
+    mask = torch.where(torch.arange(64) <= columns[:, None, :, None], 0.0, -torch.inf)
+
+    def run(layer: DiTBlock, condition: Tensor) -> Tensor:
+        place, kind = condition.device, condition.dtype
+        cache, at = KVCache(model.backbone, rows + 1, place, kind), columns.to(place)
+        cache.grow(80)
+        stores = DecodeCache(cache, torch.arange(rows, device=place)[:, None], at, 64)
+        rotary, plan = RotaryEmbedding(hidden_size // heads)(at), DecodeSDPA(mask.to(place, kind), width)
+        out = layer(x.to(place, kind), condition, rotary, plan, stores, None)
+        return torch.cat(
+            [y.flatten() for y in (out.cpu() - x.flatten(0, 1), cache.keys[0].cpu(), cache.values[0].cpu())]
+        )
+
+    plain = copy.deepcopy(model.backbone).double()
+    condition = plain.sigma_map(torch.zeros(()))
+    with mock.patch.object(decoding, "can_fuse", lambda weight: True):
+        fused = model.place(device, dtype).optimize_for_decoding().backbone.blocks[0]
+    with mock.patch.object(torch.compiler, "is_compiling", lambda: True):
+        ours = run(fused, condition.to(device, dtype))
+    return ours, run(plain.blocks[0], condition)
+
+
+def draws(device: torch.device, token_filter: TokenFilter, size: int, each: int) -> tuple[Tensor, Tensor]:
+    """Return our tokens and the exact ones, for `each` row of several kinds."""
+    torch.manual_seed(0)
+    noise = torch.randn(each, size)
+    banned = torch.where(torch.rand(each, size) < 0.9, -torch.inf, noise)
+    banned[:, -1] = 0.5
+    # Flat, peaked and far from 0, with many ties, nearly all banned, and one token far above the rest.
+    kinds = (
+        0.1 * noise,
+        5 * noise - 100,
+        (2 * noise).round(),
+        banned,
+        noise + 30 * (noise == noise.amax(1, True)),
+    )
+    logits = token_filter.keep_top_k(torch.cat(kinds)[:, None])
+    uniform = torch.rand(len(logits), 1, dtype=torch.float64)
+    uniform[0], uniform[-1] = 0, 1 - 2**-53 if token_filter.p_nucleus < 1 else 0.5
+    nucleus = token_filter.temperature, token_filter.p_nucleus, token_filter.nucleus_rule == "within"
+    ours = ops.draw(*(x.to(device) for x in (logits, logits.amax(-1), uniform)), *nucleus)
+    whole = TokenFilter(token_filter.temperature, None, token_filter.p_nucleus, token_filter.nucleus_rule)
+    return ours, draw(whole(logits), uniform)
+
+
+def _compare(job: Job, tolerance: float, function: object, *arguments: object) -> None:
+    both = functools.cache(functools.partial(function, job.device, *arguments))
+    job.compare(f"{function.__name__}{arguments}", tolerance, lambda: both()[0], lambda: both()[1])
+
+
+def check_attention(job: Job) -> None:
+    shapes = (
+        (1, 12, 12, 4, 1024, 64),
+        (64, 12, 12, 8, 1152, 64),
+        (3, 9, 3, 5, 200, 64),
+        (2, 32, 8, 20, 4096, 128),
+    )
+    for shape in (*shapes, (2, 4, 4, 256, 256, 32), (40, 4, 4, 1, 77, 16), (16, 8, 2, 33, 512, 128)):
+        _compare(job, 1e-2, attention, torch.bfloat16, *shape)
+
+
+def check_block(job: Job) -> None:
+    for shape in ((768, 12, 1, 4), (768, 12, 4, 8), (1024, 16, 3, 5), (96, 6, 2, 3)):
+        _compare(job, 2e-2, block, torch.bfloat16, *shape)
+
+
+def check_draws(job: Job) -> None:
+    for token_filter, size in [*itertools.product(FILTERS, (50_258, 258)), (FILTERS[1], 151_936)]:
+        _compare(job, 0, draws, token_filter, size, 40)

@@ -1,0 +1,127 @@
+"""The stages, in order of value. Each maps the names of its jobs to their work, the slowest first."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial as bind
+from typing import Any
+
+import torch
+
+from bd3lm.models.attention import flash
+from benchmarks.gpu_check import commands, decoding_speed, engine, kernels, training_speed, values
+from benchmarks.gpu_check.jobs import Job
+
+Work = Callable[[Job], object]
+Jobs = dict[str, Work]
+BF16, FLOAT32 = torch.bfloat16, torch.float32
+DRAFTERS = "joint", "drafter"
+DRAFTER_MODELS = "llama-joint", "dit-joint", "llama-drafter"
+
+
+def _work(function: Callable[..., object], *arguments: Any) -> Work:
+    return lambda job: function(job, *arguments)
+
+
+def _in_turn(*parts: Work) -> Work:
+    return lambda job: [part(job) for part in parts]
+
+
+def _commands(device: torch.device, check: Callable[..., None], models: Any) -> Jobs:
+    places = itertools.product(commands.placements(device).items(), models)
+    return {f"command {name} {model}": _work(check, model, place) for (name, place), model in places}
+
+
+def default_values(device: torch.device) -> Jobs:
+    """Training and sampling with the default settings give the CPU's values."""
+    jobs = _commands(device, commands.check_model, ["dit-bd3lm"])
+    for algo in ("llama", "bd3lm"):
+        jobs[f"training {algo}"] = _work(values.check_training, algo, "auto", BF16)
+        jobs[f"decoding {algo}"] = _work(values.check_decoding, algo, "auto", BF16)
+        jobs[f"sampling {algo} in bf16"] = _work(values.check_greedy_in_bf16, algo)
+    jobs["sampling bd3lm"] = _work(values.check_greedy_text, "bd3lm", "bd3lm")
+    jobs |= {"training loop": values.check_head_and_loop, "sampling filters": values.check_filters}
+    if device.type == "cuda":
+        jobs["kernels for attention"] = kernels.check_attention
+        jobs |= {"kernels for a block": kernels.check_block, "kernels for the draw": kernels.check_draws}
+    return jobs
+
+
+def speed(device: torch.device) -> Jobs:
+    jobs = {f"training: {title}": _work(training_speed.time_ours, title) for title in training_speed.RUNS}
+    jobs |= {"training: GPT-2": training_speed.time_peer, "a large product": training_speed.time_product}
+    for title, rows in itertools.product([*decoding_speed.DECODERS, decoding_speed.PEER], (1, 64)):
+        jobs[f"decoding at batch {rows}: {title}"] = _work(decoding_speed.time_decoder, title, rows)
+    return jobs if device.type == "cuda" else {}
+
+
+def profile(device: torch.device) -> Jobs:
+    jobs = {f"decoding at batch {rows}": _work(decoding_speed.profile_decoder, rows) for rows in (1, 64)}
+    return {"training": training_speed.profile_ours} | jobs if device.type == "cuda" else {}
+
+
+def drafters(device: torch.device) -> Jobs:
+    jobs = _commands(device, commands.check_model, DRAFTER_MODELS)
+    for algo in DRAFTERS:
+        rules = [_work(values.check_greedy_text, algo, reveal) for reveal in ("ar", "self_speculative")]
+        jobs[f"sampling {algo}"] = _in_turn(*rules)
+        jobs[f"rules {algo}"] = _work(engine.check_rules, algo, engine.CAUSAL_RULES)
+        jobs[f"training {algo}"] = _work(values.check_training, algo, "auto", BF16)
+        jobs[f"decoding {algo}"] = _work(values.check_decoding, algo, "auto", BF16)
+    return jobs
+
+
+def engine_and_rules(device: torch.device) -> Jobs:
+    jobs = {
+        f"rules {algo}": _work(engine.check_rules, algo, engine.DIFFUSION_RULES)
+        for algo in ("llama", "bd3lm", "mdlm")
+    }
+    jobs["requests that join"] = engine.check_joining
+    for algo, reveal in (("bd3lm", "speculative"), ("bd3lm", "confidence"), ("mdlm", "bd3lm")):
+        jobs[f"sampling {algo} {reveal}"] = _work(values.check_greedy_text, algo, reveal)
+    if device.type == "cuda":
+        jobs["under load"] = engine.time_under_load
+    if device.type == "cuda" and torch.cuda.device_count() > 1:
+        other = torch.device("cuda", int(device.index == 0))
+        jobs["sampling on a GPU that is not the current one"] = _work(
+            values.check_greedy_text, "bd3lm", "bd3lm", other
+        )
+    return jobs
+
+
+def rl(device: torch.device) -> Jobs:
+    return _commands(device, commands.check_rl, ("llama-bd3lm", "llama-joint", "dit-bd3lm", "dit-mdlm"))
+
+
+def other_commands(device: torch.device) -> Jobs:
+    others = [model for model in commands.MODELS if model not in ("dit-bd3lm", *DRAFTER_MODELS)]
+    return _commands(device, commands.check_model, others)
+
+
+def back_ends(device: torch.device) -> Jobs:
+    """Each attention back end by name, for each algo, and in float32 too."""
+    jobs, on_gpu = {}, device.type == "cuda"
+    has_flash = not flash.unavailable(device, BF16)
+    for algo, settings in values.ALGOS.items():
+        train, decode = (bind(_work, check, algo) for check in (values.check_training, values.check_decoding))
+        if on_gpu:
+            jobs[f"training {algo} flex"] = _in_turn(train("flex", BF16), train("flex", FLOAT32))
+        parts = [train("sdpa", BF16), train("sdpa", FLOAT32)]
+        parts += [train("flash", BF16)] * (has_flash and settings["block_size"] != 4)
+        jobs[f"training {algo} others"] = _in_turn(*parts)
+        parts = [decode("sdpa", BF16), decode("sdpa", FLOAT32)]
+        parts += [decode("auto", BF16)] * (algo not in ("bd3lm", "llama", *DRAFTERS))
+        parts += [decode("flash", BF16)] * (has_flash and flash.has_library() and algo not in DRAFTERS)
+        jobs[f"decoding {algo} others"] = _in_turn(*parts)
+    return jobs | {"flex with few queries": values.check_short_flex}
+
+
+STAGES: dict[str, Callable[[torch.device], Jobs]] = {
+    "values": default_values,
+    "speed": speed,
+    "profile": profile,
+    "drafters": drafters,
+    "engine": engine_and_rules,
+    "rl": rl,
+    "commands": other_commands,
+    "backends": back_ends,
+}

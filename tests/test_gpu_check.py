@@ -1,0 +1,156 @@
+"""`make gpu-check` on a CPU: its checks can fail, its jobs are kept apart, and its tables are right."""
+
+import argparse
+import functools
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from bd3lm import BD3LMSampler
+from bd3lm.diffusion.noise.full import Full
+from bd3lm.models import attention_mask
+from benchmarks import common
+from benchmarks.gpu_check import __main__ as runner
+from benchmarks.gpu_check import results, table, training_speed, values, warm_up
+from benchmarks.gpu_check.jobs import Job
+from tests import graph_stand_in
+from tests.helpers import ROOT, make_model
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def job(tmp_path):
+    return Job("stage", "a job", CPU, tmp_path)
+
+
+def verdicts(job):
+    return [line["ok"] for line in results.read_lines(job.path)]
+
+
+def test_the_checks_pass_on_right_values_and_fail_on_a_wrong_mask(monkeypatch, job):
+    monkeypatch.setitem(common.SIZES, "tiny", (32, 1, 2, 4))
+    monkeypatch.setattr(common.lightning_setup, "keep_freed_memory", lambda: None)
+    # Adam moves a weight by about its rate in each of the three steps.
+    assert 3e-4 * 0.01 < values.trained(CPU).abs().max() < 3e-4 * 3.1
+    for check in (values.gradients, values.scores, values.decoded):
+        run = functools.partial(check, "bd3lm", "sdpa", CPU, torch.float32)
+        exact = run().clone
+        job.compare("right", 2e-3, run, exact)
+        with monkeypatch.context() as broken:
+            broken.setattr(
+                attention_mask, "visible", lambda q, k: (q.block == k.block) & (q.stream == k.stream)
+            )
+            job.compare("wrong", 2e-3, run, exact)
+    assert verdicts(job) == [True, False] * 3
+
+
+def test_an_error_nan_or_a_count_past_its_limit_fails_and_the_job_goes_on(job):
+    one = torch.ones(1).clone
+    job.compare("raises", 1, lambda: 1 / 0, one)
+    job.compare("NaN", 1, lambda: one() * torch.nan, one)
+    job.at_most("past", {"launches": 5, "waits": 1}, launches=5)
+    job.at_most("within", {"launches": 5, "waits": 0}, launches=5)
+    assert verdicts(job) == [False, False, False, True]
+
+
+def test_a_crash_or_a_hang_keeps_the_results_so_far_and_stops_no_other_job(monkeypatch, tmp_path, capsys):
+    endings = {"crashes": "os._exit(3)", "hangs": "time.sleep(60)", "works": "pass"}
+    popen = subprocess.Popen
+
+    def start(command, **options):
+        name = command[command.index("--job") + 1]
+        Job("values", name, CPU, tmp_path).record("first")
+        return popen([sys.executable, "-c", f"import os, time; {endings[name]}"], cwd=tmp_path, **options)
+
+    monkeypatch.setattr(runner.subprocess, "Popen", start)
+    monkeypatch.setattr(runner, "STAGES", {"values": lambda device: dict.fromkeys(endings)})
+    arguments = "--device", "cpu", "--results", str(tmp_path), "--minutes", "0.03", "--workers", "2"
+    monkeypatch.setattr(sys, "argv", ["gpu_check", *arguments])
+    with pytest.raises(SystemExit, match="1"):
+        runner.main()
+    assert "1 of 3 jobs passed" in capsys.readouterr().out
+    found = [(line["job"], line.get("fault")) for line in results.read_folder(tmp_path)]
+    assert found[::2] == [(name, None) for name in endings]
+    assert [fault[-10:] for _, fault in found[1::2]] == [" status 3.", " it ended.", ""]
+
+
+def test_a_job_runs_in_a_process_of_its_own(monkeypatch, tmp_path):
+    monkeypatch.chdir(ROOT)
+    arguments = argparse.Namespace(device=CPU, results=tmp_path)
+    assert runner.run_process("values", "sampling filters", arguments, time.time() + 120)
+    assert [line.get("error") for line in results.read_folder(tmp_path)] == [0, 0, 0, None]
+
+
+def test_a_job_is_timed_only_when_no_other_works(tmp_path):
+    events, working = [], threading.Event()
+
+    def slow(job):
+        working.set()
+        time.sleep(0.2)
+        events.append("compiled")
+
+    def timed(job):
+        with job.alone():
+            events.append("timed")
+
+    other = threading.Thread(target=Job("speed", "slow", CPU, tmp_path).run, args=[slow])
+    other.start()
+    working.wait()
+    Job("speed", "timed", CPU, tmp_path).run(timed)
+    other.join()
+    assert events == ["compiled", "timed"]
+
+
+def test_captures_and_compilations_are_counted(monkeypatch):
+    captured, first, second = graph_stand_in.install(monkeypatch), Counter(), Counter()
+    model, sampler, double = make_model(), BD3LMSampler(), torch.compile(lambda x: 2 * x, backend="eager")
+    for counts in (first, second):
+        with warm_up.counting(counts):
+            sampler.generate(model, seed=0)
+            double(torch.ones(2))
+    assert (first["captures"], first["compilations"]) == (len(captured), 1) and captured
+    assert (second["captures"], second["compilations"]) == (0, 0)
+
+
+def test_the_arithmetic_of_a_step_is_torchs_count_less_what_no_loss_needs():
+    model = common.our_model("tiny", 4, values.LENGTH, hidden_size=16, n_heads=2, n_blocks=2)
+    rngs = [np.random.default_rng(0)]
+    batch = model.objective.prepare_batch(values.packed(((256,),)), Full(), rngs, 255)
+    with FlopCounterMode(display=False) as counter:
+        model.objective.forward(model.network, batch)["loss"].backward()
+    # Each stream's block b sees b + 1 blocks, and the last layer has only the noisy stream's queries.
+    attention = 12 * 16 * 3 * sum(4 * 4 * (block + 1) for block in range(64))
+    # torch also counts the one target that is padding, and the bias's gradient, which is a product here.
+    products = counter.get_total_flops() - (6 * 16 + 2 * 256) * model.config.vocab_size
+    assert training_speed.arithmetic(model.config, batch) - attention == pytest.approx(products, rel=1e-3)
+
+
+def test_the_tables_hold_shares_and_ratios_and_replace_only_their_part_of_a_page(monkeypatch, job, tmp_path):
+    monkeypatch.setattr("benchmarks.gpu_check.jobs.machine", lambda device: "NVIDIA H200, torch 2.11")
+    job.record("Ours", training={"tokens_per_second": 2e5, "flops": 445e12, "megabytes": 1500})
+    for title, speed in ((results.PEER, 500), (results.OUR_AR, 4000), ("Blocks", 3000)):
+        job.record(title, decoding={"rows": 1, "tokens_per_second": speed})
+    job.record(
+        "A pass", profile={"kernels": 3, "launches": 1}, by_kernel=[["_attend", 1, 7], ["nvjet_x", 2, 9]]
+    )
+    job.record("the job", ok=False, started=10, ended=52)
+    page = tmp_path / "page.md"
+    page.write_text(f"Before\n{table.START}\nold\n{table.END}\nAfter")
+    monkeypatch.setattr(sys, "argv", ["table", "--results", str(tmp_path), "--write", str(page)])
+    table.main()
+    lines = page.read_text().splitlines()
+    assert (lines[0], lines[-1]) == ("Before", "After") and "old" not in lines
+    assert {
+        "| Ours | 200,000 | 445 | 45% | 1.5 |",
+        "| Blocks | 1 | 3,000 | 0.75 | 6.00 |",
+        "| A pass | 7 | 9 | 0 | 0 | 0 | 3 | 1.0 |",
+        "| `stage` | 1 | 5 of 6 | 42 |",
+    } < set(lines)
