@@ -15,6 +15,8 @@ from bd3lm.evaluation.plots import read_curves
 from bd3lm.evaluation.report import comparability_warnings
 from bd3lm.evaluation.results import Run
 from bd3lm.training.rl.problems import read_problems
+from benchmarks.gpu_check.warm_up import StepCounts
+from tests import graph_stand_in
 from tests.checkpoints.test_families import OPEN
 from tests.data import reading
 from tests.helpers import assert_same_state, joint_model, lines, make_model, metrics, start, state
@@ -289,3 +291,11 @@ def test_a_reward_run_is_compared_with_others_in_all_but_its_data():
     ]
     runs[0].mode = "rl"
     assert "differ in validation data" in comparability_warnings(runs)[0]
+
+
+def test_rollouts_keep_their_graphs_from_step_to_step(monkeypatch, task):
+    graph_stand_in.install(monkeypatch)
+    first, later = StepCounts(0, waits=False), StepCounts(3, waits=False)
+    same_prompts = "loader.batch_size=29", "rl.group_size=2"  # Each step then has the same shapes.
+    bd3lm.run(*task, *same_prompts, "sampling.compile=false", "trainer.max_steps=5", callbacks=[first, later])
+    assert first.totals["captures"] > 0 and dict(later.totals)["captures"] == 0
