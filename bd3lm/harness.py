@@ -22,7 +22,7 @@ from bd3lm.checkpoints.loading import find
 from bd3lm.checkpoints.overrides import ModelOverrides
 from bd3lm.data.documents import Conversation
 from bd3lm.data.encoder import Encoder
-from bd3lm.data.tokenizer import Tokenizer
+from bd3lm.data.tokenizer import Tokenizer, common_prefix_length
 from bd3lm.diffusion.likelihood import MAX_EXACT_TOKENS, EstimatorSettings
 from bd3lm.diffusion.processes.base import is_absorbing
 from bd3lm.errors import UserError, not_one_of
@@ -215,7 +215,7 @@ class BD3LMHarness(TemplateLM):
     def _encode_pair(self, context: str, continuation: str) -> tuple[Tokens, Tokens]:
         """A token that spans both is scored. The harness would give it to the context, where it is free."""
         whole, given = self.tok_encode(context + continuation), self.tok_encode(context.rstrip())
-        shared = len(os.path.commonprefix([whole, given]))  # noqa: RUF071
+        shared = common_prefix_length(whole, given)
         return whole[:shared], whole[shared:]
 
     def _warn_of_cuts(self, lengths: abc.Sequence[int], room: int) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from bd3lm.data.documents import Conversation
-from bd3lm.data.tokenizer import Tokenizer
+from bd3lm.data.tokenizer import Tokenizer, common_prefix_length
 from bd3lm.data.values import unpacked
 from bd3lm.errors import UserError, first_line
 
@@ -185,7 +184,7 @@ class Chat:
         text = text[: len(text) - len(ending) + own] if text.endswith(ending) else text.rstrip()
         prompt = self._render(before, options, add_generation_prompt=True) if before else _PROBE
         if not text.startswith(prompt):  # Then the answer starts where any other answer would differ.
-            prompt = os.path.commonprefix([text, self._render([*before, _ANSWER], options)])  # noqa: RUF071
+            prompt = text[: common_prefix_length(text, self._render([*before, _ANSWER], options))]
         return Turn(text, prompt, len(before))
 
 

@@ -1,6 +1,5 @@
 """Documents into the token ids of examples, a batch at a time, with a count of all that is lost."""
 
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from bd3lm.data.chat import Chat
 from bd3lm.data.documents import EMPTY, USUAL, Conversation, Document, Ids, Part
 from bd3lm.data.passages import PassageTable, prompt_hash
 from bd3lm.data.token_ids import id_parts
-from bd3lm.data.tokenizer import Tokenizer
+from bd3lm.data.tokenizer import Tokenizer, common_prefix_length
 
 _BATCH_CHARS = 2_000_000
 
@@ -170,7 +169,7 @@ class Encoder:
         prompts = tokenizer.parse([item.prompt for item in items])
         wholes = tokenizer.parse([item.text for item in items])
         for item, prompt, ids in zip(items, prompts, wholes, strict=True):
-            given = len(prompt) if ids[: len(prompt)] == prompt else len(os.path.commonprefix([prompt, ids]))  # noqa: RUF071
+            given = len(prompt) if ids[: len(prompt)] == prompt else common_prefix_length(prompt, ids)
             first = ids[0] if given else USUAL
             last = ids[-1] if len(ids) > given and ids[-1] in tokenizer.special_ids else USUAL
             answer = tokenizer.unmarked(item.text[len(item.prompt) :])

@@ -295,3 +295,8 @@ def _without_prefix(step: Any) -> Any:
         return None if isinstance(step, dict) else step
     off = {"prepend_scheme": "never", "add_prefix_space": False}
     return {key: off.get(key, _without_prefix(value)) for key, value in step.items()}
+
+
+def common_prefix_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    pairs = zip(first, second, strict=False)
+    return next((n for n, (a, b) in enumerate(pairs) if a != b), min(len(first), len(second)))

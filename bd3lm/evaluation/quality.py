@@ -1,7 +1,6 @@
 """Sample quality. Repetitive text gets a low perplexity, so the figures that expose it come along."""
 
 import itertools
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from bd3lm import ranks
 from bd3lm.data.statistics import token_entropy
 from bd3lm.data.token_store import TokenStore
-from bd3lm.data.tokenizer import Tokenizer
+from bd3lm.data.tokenizer import Tokenizer, common_prefix_length
 from bd3lm.errors import UserError, first_line
 from bd3lm.evaluation.scores import perplexity, ratio_stderr
 from bd3lm.samplers.outputs import Sample
@@ -94,7 +93,7 @@ class Judge:
         `later` documents follow, each after an EOS that is not scored.
         """
         ids, given = (self.start + self._encode(string) for string in (prompt + text, prompt))
-        shared = len(os.path.commonprefix([ids, given]))  # noqa: RUF071
+        shared = common_prefix_length(ids, given)
         scored = [position >= max(shared, 1) for position in range(len(ids))]
         for document in map(self._encode, later):
             ids, scored = ids + self.end + document, scored + [False] * len(self.end) + [True] * len(document)

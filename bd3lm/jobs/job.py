@@ -5,12 +5,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar
 
 from bd3lm.errors import UserError
+from bd3lm.imports import import_all
 from bd3lm.jobs import keys
 from bd3lm.jobs.keys import is_under
-from bd3lm.settings import Settings, checked
+from bd3lm.settings import Name, Settings, checked
 
 log = logging.getLogger(__name__)
 S = TypeVar("S", bound=Settings)
@@ -73,6 +75,17 @@ class Job:
     def value(self, key: str, annotation: Any) -> Any:
         """Return a setting that stands alone."""
         return checked(key, self._take(key), annotation)
+
+    def explicit_names(self, section: str) -> list[str]:
+        """Return the names within `section` that the user has set."""
+        return [
+            key.removeprefix(f"{section}.") for key in self.explicit_keys if key.startswith(f"{section}.")
+        ]
+
+    def import_modules(self) -> list[ModuleType]:
+        """Import what `imports` names. Each module runs only once."""
+        names = self.value("imports", Name | list[Name] | None) or []
+        return import_all([names] if isinstance(names, str) else names)
 
     def uses(self, key: str) -> None:
         """Mark a key as used, although another reader has had no use for it."""

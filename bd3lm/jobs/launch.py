@@ -21,14 +21,12 @@ from pathlib import Path
 
 from bd3lm.errors import STOP_SIGNALS, Interrupted, UnknownSetting, UserError, not_one_of
 from bd3lm.evaluation.runs import TRAINING_MODES
-from bd3lm.imports import import_all
 from bd3lm.jobs import keys
 from bd3lm.jobs.checkpoint_glob import for_each_checkpoint
 from bd3lm.jobs.job import Job
 from bd3lm.jobs.resume import take_data_of_run
 from bd3lm.jobs.run_folder import open_run_folder
 from bd3lm.memory import explaining_shortage
-from bd3lm.settings import Name
 from bd3lm.terminal import on_stderr, say, show_logs
 
 log = logging.getLogger(__name__)
@@ -91,8 +89,7 @@ def _follow(job: Job) -> None:
 def _run(job: Job) -> None:
     if job.mode not in TRAINING_MODES and (job.value("then", object) or job.callbacks):
         raise UserError("then= and callbacks go with mode=train or mode=rl.")
-    names = job.value("imports", Name | list[Name] | None) or []
-    import_all([names] if isinstance(names, str) else names)
+    job.import_modules()
     take_data_of_run(job)
     try:
         with explaining_shortage(f"Lower {_SIZES.get(job.mode, 'model.length')}."):

@@ -13,7 +13,6 @@ from bd3lm.diffusion.compatibility import needs_time
 from bd3lm.diffusion.objectives.bd3lm import build_objective
 from bd3lm.diffusion.objectives.grpo import GRPO, GRPOSettings
 from bd3lm.errors import UserError
-from bd3lm.imports import import_all
 from bd3lm.jobs.initial_model import InitialModel
 from bd3lm.jobs.job import Job
 from bd3lm.models.weights import fingerprint
@@ -21,7 +20,6 @@ from bd3lm.modes.base import naming_held_out_data, seen_in_training
 from bd3lm.modes.sample import read_sampling
 from bd3lm.modes.train import TrainMode
 from bd3lm.samplers.params import SamplerSettings
-from bd3lm.settings import Name
 from bd3lm.training.fit import RECIPE, Task
 from bd3lm.training.rl import prompt_splits
 from bd3lm.training.rl.module import PromptDataset, RLModule, RLSetup
@@ -53,11 +51,8 @@ class RLMode(TrainMode):
             raise UserError("mode=rl needs checkpoint= to name the model to start from.")
         super().__init__(job)
         self.grpo, self._asked = job.read(GRPOSettings), read_sampling(job)
-        self._explicit_keys = [
-            key.removeprefix("sampling.") for key in job.explicit_keys if key.startswith("sampling.")
-        ]
-        names = job.value("imports", Name | list[Name] | None) or []
-        modules = import_all([names] if isinstance(names, str) else names)
+        self._explicit_keys = job.explicit_names("sampling")
+        modules = job.import_modules()
         self.rewards = Rewards(job.read(RewardSettings), modules, self.data.response_field is not None)
         if self.training.trainer.strategy == "fsdp":
             raise UserError("mode=rl samples from a whole model on each rank. Use strategy=ddp.")

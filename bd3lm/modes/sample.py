@@ -57,9 +57,7 @@ class SampleMode(Mode):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.sampling = self._asked = read_sampling(job)
-        self._explicit_keys = [
-            key.removeprefix("sampling.") for key in job.explicit_keys if key.startswith("sampling.")
-        ]
+        self._explicit_keys = job.explicit_names("sampling")
         self.rule_is_chosen = "sampling.reveal" in job.explicit_keys or not self.sampling.first_hitting
         self.prompts, self.replays = self.sampling.prompts(), job.value("sampling.replay", bool)
         self.judge = job.value("eval.judge", Name | None)

@@ -12,7 +12,7 @@ import torch
 from pydantic import BeforeValidator
 from torch import Tensor
 
-from bd3lm.data.tokenizer import Tokenizer
+from bd3lm.data.tokenizer import Tokenizer, common_prefix_length
 from bd3lm.errors import UserError, first_line
 
 # Free whitespace would let a model write it for ever. A schema's `x-guidance` key overrides these.
@@ -167,7 +167,7 @@ class Constraint:
         text = ids[0, n_prefix:].tolist()
         if not self.stop_ids.isdisjoint(text):  # The rest of the block is thrown away.
             return scores
-        same = len(os.path.commonprefix([read, text]))  # noqa: RUF071
+        same = common_prefix_length(read, text)
         matcher.rollback(len(read) - same)
         matcher.consume_tokens(text[same:])
         read[:] = text

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from bd3lm.data.tokenizer import Tokenizer
+from bd3lm.data.tokenizer import Tokenizer, common_prefix_length
 from bd3lm.samplers.block import Block
-from bd3lm.samplers.sequence import Sequence, common_prefix_length
+from bd3lm.samplers.sequence import Sequence
 
 
 @dataclass(frozen=True)

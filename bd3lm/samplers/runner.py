@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from bd3lm.data.batch import PackedBatch
+from bd3lm.data.tokenizer import common_prefix_length
 from bd3lm.models.attention.backends import Task
 from bd3lm.models.attention.flash import FlashDecodePlan
 from bd3lm.models.attention.sdpa import TiledSDPA
@@ -21,7 +22,7 @@ from bd3lm.models.network import Inputs, Network
 from bd3lm.samplers.denoisers.base import Denoiser
 from bd3lm.samplers.params import EngineSettings
 from bd3lm.samplers.rules.base import RevealRule
-from bd3lm.samplers.sequence import Sequence, common_prefix_length, padded
+from bd3lm.samplers.sequence import Sequence, padded
 
 _PREFILL_TOKENS = 8192  # Bounds the activations of one prefill pass.
 

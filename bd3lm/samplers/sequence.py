@@ -150,8 +150,3 @@ def padded(rows: abc.Sequence[abc.Sequence[int]], value: int = 0) -> np.ndarray:
     for line, row in zip(table, rows, strict=True):
         line[: len(row)] = row
     return table
-
-
-def common_prefix_length(first: abc.Sequence[Any], second: abc.Sequence[Any]) -> int:
-    pairs = zip(first, second, strict=False)
-    return next((n for n, (a, b) in enumerate(pairs) if a != b), min(len(first), len(second)))

@@ -1,4 +1,8 @@
-"""CSV and TSV files as a stream of records. No cell is converted: `NA` is text."""
+"""CSV and TSV files as a stream of records. No cell is converted: `NA` is text.
+
+The header decides the delimiter. `csv.Sniffer` and CleverCSV go by the cells, and misread text that is full
+of commas or quotes.
+"""
 
 import csv
 import itertools

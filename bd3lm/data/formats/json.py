@@ -1,4 +1,7 @@
-"""JSON Lines and JSON as a stream of records. ijson would reject NaN and garble lone surrogates."""
+"""JSON Lines and JSON as a stream of records.
+
+`json.load` would hold a whole array in memory. ijson rejects NaN, and garbles lone surrogates.
+"""
 
 import json
 import re
