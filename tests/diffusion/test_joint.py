@@ -1,6 +1,7 @@
 """The joint model's loss and likelihoods against the slow reference."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,8 +12,11 @@ from bd3lm.diffusion.blocks import Blocks
 from bd3lm.diffusion.noise.count import MaskCount
 from bd3lm.diffusion.noise.full import Full
 from bd3lm.diffusion.objectives.bd3lm import build_objective
+from bd3lm.diffusion.objectives.lora_drafter import LoRADrafter
+from bd3lm.model import Model
 from bd3lm.models.attention.flex import block_mask
 from bd3lm.models.attention_mask import CLEAN, NOISY, dense_mask
+from bd3lm.registry import register
 from tests import reference
 from tests.helpers import joint_model, make_batch, make_store, objective_entries
 
@@ -121,3 +125,16 @@ def test_scores_and_log_probs_equal_the_reference(kind):
     ids = [9, 0, 1, 2, 3, 4, 5, 6, 7, 10, 2, 10]
     expected = reference.log_probs(model, ids, ids)[[9, 11]]
     torch.testing.assert_close(model.log_probs(ids).double(), expected, atol=1e-4, rtol=1e-4)
+
+
+@register("doubled_drafter")
+class DoubledDrafter(LoRADrafter):
+    def loss(self, head, hidden, streams):
+        return {"loss": 2 * super().loss(head, hidden, streams)["loss"]}
+
+
+def test_a_users_loss_for_a_drafter_is_the_one_that_runs():
+    model = joint_model("llama drafter")
+    config = replace(model.config, algo="doubled_drafter")
+    own = Model(config, model.tokenizer, backbone=model.backbone)
+    torch.testing.assert_close(own.loss("abcabcab"), 2 * model.loss("abcabcab"))

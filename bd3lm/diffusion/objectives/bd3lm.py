@@ -140,6 +140,10 @@ class Objective(Settings):
 
     # Its defaults and its limits.
 
+    def for_network(self) -> "Objective":
+        """Return the objective to use for the network that `config` describes."""
+        return self
+
     def default_noise(self, has_prompts: bool) -> str:
         """Resolve `noise=auto`. Each choice is unbiased, and so trains on all states that sampling visits."""
         config = self.config
@@ -169,12 +173,7 @@ register("bd3lm")(Objective)
 
 
 def build_objective(config: ModelConfig) -> Objective:
-    objective = OBJECTIVES.options(config.algo, config.algo_options, config=config)
-    if config.drafter:  # It keeps algo=joint for its attention mask, but has a loss of its own.
-        from bd3lm.diffusion.objectives.lora_drafter import LoRADrafter
-
-        return LoRADrafter(config=config, **config.algo_options)
-    return objective
+    return OBJECTIVES.options(config.algo, config.algo_options, config=config).for_network()
 
 
 def check_nothing_else_learns(objective: Objective) -> None:

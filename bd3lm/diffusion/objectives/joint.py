@@ -33,6 +33,12 @@ class Joint(Objective):
                 f"model.length={config.length}. For next-token prediction alone, use algo=ar."
             )
 
+    def for_network(self) -> Objective:
+        """For a frozen model with a drafter, `algo=joint` is the drafter's loss. Subclasses keep theirs."""
+        from bd3lm.diffusion.objectives.lora_drafter import LoRADrafter
+
+        return LoRADrafter(**dict(self)) if self.config.drafter and type(self) is Joint else self
+
     def prepare_batch(
         self,
         batch: PackedBatch,
