@@ -137,7 +137,14 @@ def test_the_tables_hold_shares_and_ratios_and_replace_only_their_part_of_a_page
     monkeypatch.setattr("benchmarks.gpu_check.jobs.machine", lambda device: "NVIDIA H200, torch 2.11")
     job.record("Ours", training={"tokens_per_second": 2e5, "flops": 445e12, "megabytes": 1500})
     for title, speed in ((results.PEER, 500), (results.OUR_AR, 4000), ("Blocks", 3000)):
-        job.record(title, decoding={"rows": 1, "tokens_per_second": speed})
+        job.record(
+            title,
+            decoding={
+                "backend": "" if title == results.PEER else "auto",
+                "rows": 1,
+                "tokens_per_second": speed,
+            },
+        )
     job.record(
         "A pass", profile={"kernels": 3, "launches": 1}, by_kernel=[["_attend", 1, 7], ["nvjet_x", 2, 9]]
     )
@@ -150,7 +157,7 @@ def test_the_tables_hold_shares_and_ratios_and_replace_only_their_part_of_a_page
     assert (lines[0], lines[-1]) == ("Before", "After") and "old" not in lines
     assert {
         "| Ours | 200,000 | 445 | 45% | 1.5 |",
-        "| Blocks | 1 | 3,000 | 0.75 | 6.00 |",
+        "| Blocks | auto | 1 | 3,000 | 0.75 | 6.00 |",
         "| A pass | 7 | 9 | 0 | 0 | 0 | 3 | 1.0 |",
         "| `stage` | 1 | 5 of 6 | 42 |",
     } < set(lines)

@@ -27,7 +27,7 @@ algo:
 
 model:
   backbone: dit
-  attn_backend: auto  # auto, sdpa, flex, flash
+  attn_backend: auto  # auto, sdpa, flex, flash, triton
   name_or_path: null
   shifted: auto  # Whether a token is predicted from the position before.
   chat: auto  # Whether a checkpoint takes its prompts through the chat template.

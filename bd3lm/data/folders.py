@@ -15,7 +15,8 @@ PLAIN = (".txt", ".md")
 RECORDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 FASTA = (".fasta", ".fa", ".fas", ".fna", ".faa", ".ffn")
 FORMATS = (*PLAIN, *RECORDS, *FASTA, ".bin")
-# The words by which `datasets` knows a split. A name that has two belongs to the earlier.
+# The words by which `datasets` knows a split. A name that has two belongs to the earlier. Its own search
+# would train on Test.txt and on testset.jsonl.
 _SPLITS = {
     "test": "test|testing|eval|evaluation",
     "validation": "validation|valid|dev|val",

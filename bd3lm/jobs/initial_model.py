@@ -141,7 +141,8 @@ class InitialModel:
         return unused
 
     def check_attention(self, task: Task, pattern: str, device: torch.device, dtype: torch.dtype) -> None:
-        head_dim = self.config.hidden_size // self.config.n_heads
+        config = self.config
+        head_dim = (config.transformer or {}).get("head_dim") or config.hidden_size // config.n_heads
         choose_backend(self.source.attn_backend, task, pattern, device, dtype, head_dim)
 
     def for_prompts(self) -> "InitialModel":

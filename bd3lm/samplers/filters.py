@@ -41,7 +41,7 @@ class TokenFilter:
 
     def _edge(self, ranked: Tensor) -> tuple[Tensor, Tensor]:
         """Return the rank of the nucleus's last token, and the nucleus's sum."""
-        sums = ranked.cumsum(-1)
+        sums = _running_sums(ranked)
         if self.nucleus_rule == "within":
             last = (sums <= self.p_nucleus).sum(-1, keepdim=True) - 1
         else:
@@ -53,6 +53,7 @@ class TokenFilter:
         """Of equally likely tokens at the edge, those with the lower ids stay."""
         order = logits.argsort(descending=True, stable=True)  # They have half the bits to sort by.
         last, total = self._edge(probs.gather(-1, order))
+        # Logits are compared, as compiled kernels may each round the same probability differently.
         least = logits.gather(-1, edge := order.gather(-1, last))
         ids = torch.arange(probs.shape[-1], device=probs.device)
         return probs * ((logits > least) | ((logits == least) & (ids <= edge))) / total
@@ -86,9 +87,25 @@ def _descending(probs: Tensor, floor: float) -> Tensor:
     return torch.from_numpy(values).neg_()
 
 
+def _running_sums(probs: Tensor) -> Tensor:
+    """torch 2.11 fails to compile `cumsum` over several long rows, so there its own kernel is called."""
+    has_several_rows = probs.shape[:-1].numel() > 1
+    return (
+        _uncompiled_cumsum(probs) if torch.compiler.is_compiling() and has_several_rows else probs.cumsum(-1)
+    )
+
+
+@torch.library.custom_op("bd3lm::cumsum", mutates_args=())
+def _uncompiled_cumsum(probs: Tensor) -> Tensor:
+    return probs.cumsum(-1).contiguous()
+
+
+_uncompiled_cumsum.register_fake(lambda probs: probs.new_empty(probs.shape))
+
+
 def draw(probs: Tensor, uniform: Tensor) -> Tensor:
     """Invert the distribution function of each row, which need not sum to 1, at a uniform in [0, 1)."""
-    sums = probs.cumsum(-1)
+    sums = _running_sums(probs)
     level = (uniform[..., None] * sums[..., -1:]).mul_(1 - 2**-52)
     # NaN falls past the last token. The engine reports it after the block, without waiting for the device.
     return torch.searchsorted(sums, level, right=True)[..., 0] % probs.shape[-1]

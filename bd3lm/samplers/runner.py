@@ -11,7 +11,6 @@ from torch import Tensor
 
 from bd3lm.data.batch import PackedBatch
 from bd3lm.data.tokenizer import common_prefix_length
-from bd3lm.models.attention.backends import Task
 from bd3lm.models.attention.flash import FlashDecodePlan
 from bd3lm.models.attention.sdpa import TiledSDPA
 from bd3lm.models.attention.triton import TritonDecodePlan
@@ -131,9 +130,7 @@ class ModelRunner(Denoiser):
         self.cache = None
         if settings.kv_cache and not config.one_block:
             self.cache = KVCache(network.backbone, len(nfe), self.device, network.dtype)
-        self._compiles = bool(settings.compile) and settings.uses_graphs(config, self.device)
-        task: Task = "compiled decoding" if self._compiles else "decoding"
-        backend = network.backend_for(task, rule.pattern_for(network.config))
+        backend = network.backend_for("decoding", rule.pattern_for(network.config))
         self.forward_pass = ForwardPass(network, self.cache, backend, network.dtype, config.length)
         # Columns after the text.
         self._extra_columns = rule.tokens_per_pass(config.block_size) + config.block_size

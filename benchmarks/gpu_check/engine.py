@@ -64,7 +64,7 @@ def check_joining(job: Job) -> None:
 
 
 def time_under_load(job: Job) -> None:
-    engine, requests = Engine(small_model(job, block_size=4), batch_size=64), random_requests(192, 256, 512)
+    engine, requests = Engine(small_model(job, "auto"), batch_size=64), random_requests(192, 256, 512)
     for _ in range(2):  # The cache grows during the first round, which drops its graphs.
         serve(engine, requests, 2)
     counts = Counter[str]()

@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from bd3lm.models.attention.triton import TritonDecodePlan
 from bd3lm.models.backbones.dit import DiTBlock, RotaryEmbedding
 from bd3lm.models.fast import decoding
 from bd3lm.models.fast.kernels import ops
@@ -69,7 +70,9 @@ def block(
         cache, at = KVCache(model.backbone, rows + 1, place, kind), columns.to(place)
         cache.grow(80)
         stores = DecodeCache(cache, torch.arange(rows, device=place)[:, None], at, 64)
-        rotary, plan = RotaryEmbedding(hidden_size // heads)(at), DecodeSDPA(mask.to(place, kind), width)
+        rotary, bias = RotaryEmbedding(hidden_size // heads)(at), mask.to(place, kind)
+        is_fused = type(layer) is not DiTBlock
+        plan = TritonDecodePlan(bias, at[:, 0].contiguous(), width) if is_fused else DecodeSDPA(bias, width)
         out = layer(x.to(place, kind), condition, rotary, plan, stores, None)
         return torch.cat(
             [y.flatten() for y in (out.cpu() - x.flatten(0, 1), cache.keys[0].cpu(), cache.values[0].cpu())]

@@ -34,7 +34,7 @@ def recording(job: Job, title: str, repeats: int) -> Iterator[dict[str, Any]]:
     totals |= {
         "microseconds": 1e6 * stopwatch.seconds / repeats,
         "busy": times.total() / repeats,
-        "kernels": len(on_device) / repeats,
+        "kernels": sum(not name.startswith(("Memcpy", "Memset")) for *_, name in on_device) / repeats,
         "launches": sum(event.name.startswith(_LAUNCHES) for event in events) / repeats,
     }
     kernels = [(name, calls[name] / repeats, time / repeats) for name, time in times.most_common()]

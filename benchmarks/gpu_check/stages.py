@@ -14,6 +14,7 @@ from benchmarks.gpu_check.jobs import Job
 Work = Callable[[Job], object]
 Jobs = dict[str, Work]
 BF16, FLOAT32 = torch.bfloat16, torch.float32
+DECODING_BACKENDS = "auto", "triton"
 DRAFTERS = "joint", "drafter"
 DRAFTER_MODELS = "llama-joint", "dit-joint", "llama-drafter"
 
@@ -37,26 +38,47 @@ def default_values(device: torch.device) -> Jobs:
     for algo in ("llama", "bd3lm"):
         jobs[f"training {algo}"] = _work(values.check_training, algo, "auto", BF16)
         jobs[f"decoding {algo}"] = _work(values.check_decoding, algo, "auto", BF16)
-        jobs[f"sampling {algo} in bf16"] = _work(values.check_greedy_in_bf16, algo)
+        jobs[f"sampling {algo} in bf16"] = _work(values.check_greedy_in_bf16, algo, "auto")
     jobs["sampling bd3lm"] = _work(values.check_greedy_text, "bd3lm", "bd3lm")
     jobs |= {"training loop": values.check_head_and_loop, "sampling filters": values.check_filters}
-    if device.type == "cuda":
-        jobs["kernels for attention"] = kernels.check_attention
-        jobs |= {"kernels for a block": kernels.check_block, "kernels for the draw": kernels.check_draws}
+    return jobs | _triton_values(device)
+
+
+def _triton_values(device: torch.device) -> Jobs:
+    """These come early, since the speed stage times the kernels."""
+    if flash.unavailable(device, BF16):
+        return {}
+    jobs = {
+        "triton attention": kernels.check_attention,
+        "triton block": kernels.check_block,
+        "triton draw": kernels.check_draws,
+    }
+    for algo in ("llama", "bd3lm"):
+        parts = (
+            _work(values.check_decoding, algo, "triton", BF16),
+            _work(values.check_greedy_in_bf16, algo, "triton"),
+        )
+        jobs[f"triton decoding {algo}"] = _in_turn(*parts)
     return jobs
 
 
 def speed(device: torch.device) -> Jobs:
     jobs = {f"training: {title}": _work(training_speed.time_ours, title) for title in training_speed.RUNS}
     jobs |= {"training: GPT-2": training_speed.time_peer, "a large product": training_speed.time_product}
-    for title, rows in itertools.product([*decoding_speed.DECODERS, decoding_speed.PEER], (1, 64)):
-        jobs[f"decoding at batch {rows}: {title}"] = _work(decoding_speed.time_decoder, title, rows)
+    for rows in (1, 64):
+        jobs[f"decoding at batch {rows}: GPT-2"] = _work(decoding_speed.time_peer, rows)
+        for title, backend in itertools.product(decoding_speed.DECODERS, DECODING_BACKENDS):
+            jobs[f"decoding at batch {rows}: {title}, {backend}"] = _work(
+                decoding_speed.time_ours, title, backend, rows
+            )
     return jobs if device.type == "cuda" else {}
 
 
 def profile(device: torch.device) -> Jobs:
-    jobs = {f"decoding at batch {rows}": _work(decoding_speed.profile_decoder, rows) for rows in (1, 64)}
-    return {"training": training_speed.profile_ours} | jobs if device.type == "cuda" else {}
+    jobs: Jobs = {"training": training_speed.profile_ours}
+    for rows, backend in itertools.product((1, 64), DECODING_BACKENDS):
+        jobs[f"decoding at batch {rows}, {backend}"] = _work(decoding_speed.profile_ours, backend, rows)
+    return jobs if device.type == "cuda" else {}
 
 
 def drafters(device: torch.device) -> Jobs:
@@ -106,11 +128,14 @@ def back_ends(device: torch.device) -> Jobs:
         if on_gpu:
             jobs[f"training {algo} flex"] = _in_turn(train("flex", BF16), train("flex", FLOAT32))
         parts = [train("sdpa", BF16), train("sdpa", FLOAT32)]
-        parts += [train("flash", BF16)] * (has_flash and settings["block_size"] != 4)
+        if has_flash and settings["block_size"] != 4:  # It cannot serve two streams.
+            parts.append(train("flash", BF16))
         jobs[f"training {algo} others"] = _in_turn(*parts)
         parts = [decode("sdpa", BF16), decode("sdpa", FLOAT32)]
-        parts += [decode("auto", BF16)] * (algo not in ("bd3lm", "llama", *DRAFTERS))
-        parts += [decode("flash", BF16)] * (has_flash and flash.has_library() and algo not in DRAFTERS)
+        if has_flash and algo not in ("bd3lm", "llama"):
+            parts.append(decode("triton", BF16))
+        if has_flash and flash.has_library() and algo not in DRAFTERS:
+            parts.append(decode("flash", BF16))
         jobs[f"decoding {algo} others"] = _in_turn(*parts)
     return jobs | {"flex with few queries": values.check_short_flex}
 

@@ -52,25 +52,19 @@ def training(lines: Lines, peak: float | None) -> str:
 
 
 def decoding(lines: Lines) -> str:
-    speeds = {
-        (x["decoding"]["rows"], x["title"]): x["decoding"]["tokens_per_second"]
-        for x in lines
-        if "decoding" in x
-    }
+    """Each decoder is compared with our AR on the same back end."""
+    runs = [line["decoding"] | {"title": line["title"]} for line in lines if "decoding" in line]
+    speeds = {(x["rows"], x["backend"], x["title"]): x["tokens_per_second"] for x in runs}
     rows = []
-    for batch, title in sorted(
-        speeds, key=lambda key: (key[0], key[1] == PEER, key[1] == OUR_AR, len(key[1]))
-    ):
-        speed, peers = speeds[batch, title], (speeds.get((batch, peer)) for peer in (OUR_AR, PEER))
+    for (batch, backend, title), speed in sorted(speeds.items()):
+        peers = speeds.get((batch, backend, OUR_AR)), speeds.get((batch, "", PEER))
+        ratios = (f"{speed / peer:.2f}" if peer else "" for peer in peers)
+        rows.append([title, backend, str(batch), f"{speed:,.0f}", *ratios])
+    for line in (line for line in lines if "load" in line):
         rows.append(
-            [title, str(batch), f"{speed:,.0f}", *(f"{speed / peer:.2f}" if peer else "" for peer in peers)]
+            [f"`Engine`, {line['title']}", "auto", "", f"{line['load']['tokens_per_second']:,.0f}", "", ""]
         )
-    rows += [
-        [f"`Engine`, {x['title']}", "", f"{x['load']['tokens_per_second']:,.0f}", "", ""]
-        for x in lines
-        if "load" in x
-    ]
-    return _table(["Decoding", "Batch", "Tokens/s", "Over our AR", "Over transformers"], rows)
+    return _table(["Decoding", "Back end", "Batch", "Tokens/s", "Over our AR", "Over transformers"], rows)
 
 
 def profiles(lines: Lines) -> str:

@@ -101,6 +101,7 @@ def profile_ours(job: Job) -> None:
 def time_peer(job: Job) -> None:
     """It is compiled whole, and its vocabulary is padded for fast products. It has no dropout and no EMA."""
     model = common.peer_model("small", vocab_size=50_304).to(job.device).train()
+    model.loss_type = "ForCausalLM"  # Without it, a warning breaks the graph.
     optimizer, forward = torch.optim.AdamW(model.parameters(), 3e-4, fused=True), torch.compile(model)
     tokens = torch.randint(common.VOCABULARY, (ROWS, LENGTH), device=job.device)
 

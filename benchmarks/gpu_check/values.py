@@ -94,7 +94,7 @@ def scores(algo: str, backend: str, device: torch.device, dtype: torch.dtype) ->
     passes = BatchScorer(placed(algo, backend, device, dtype).eval(), packed(PACKINGS[0]))
     MonteCarlo(MaskCount(), 1)(passes, 0, [0, 1])  # So that the shared clean pass has served once before.
     costs = torch.from_numpy(passes.predicted_from_clean + passes.costs(*[passes.blocks.maskable] * 2))
-    return costs[costs > 0] - np.log(common.VOCABULARY)
+    return torch.where(costs > 0, costs - np.log(common.VOCABULARY), 0)
 
 
 @torch.inference_mode()
@@ -135,10 +135,10 @@ def sampled(algo: str, reveal: str, device: torch.device) -> Tensor:
 
 @functools.cache
 @torch.no_grad()
-def greedy_in_bf16(algo: str, device: torch.device) -> Tensor:
+def greedy_in_bf16(algo: str, backend: str, device: torch.device) -> Tensor:
     """(2, tokens): the CPU's log-probability of each token that the defaults chose, and of its own choice."""
     sampler = BD3LMSampler(reveal="ordered", temperature=0, length=24, var_length=False)
-    ours = placed(algo, "auto", device, torch.bfloat16).optimize_for_decoding()
+    ours = placed(algo, backend, device, torch.bfloat16).optimize_for_decoding()
     (row,) = sampler.generate(ours, return_tensors=True).tolist()
     exact = reference_model(algo)
     model = Model(exact.config, exact.tokenizer, "sdpa", exact.backbone)
@@ -155,7 +155,7 @@ def drawn(device: torch.device, settings: dict[str, Any]) -> Tensor:
     inputs = logits.to(device), torch.rand(32, 1, generator=generator, dtype=torch.float64).to(device)
     zeros = (torch.zeros(32, 1, dtype=torch.long, device=device) for _ in range(2))
     tokens, _ = (compiled(fill_in, "sampling.compile=false", False) if device.type == "cuda" else fill_in)(
-        token_filter, *inputs, *zeros
+        token_filter, "sdpa", *inputs, *zeros
     )
     return token_filter(inputs[0]) + torch.nn.functional.one_hot(tokens, common.VOCABULARY)
 
@@ -213,9 +213,9 @@ def check_greedy_text(job: Job, algo: str, reveal: str, device: torch.device | N
     job.compare(f"greedy tokens, {reveal}", 1e-6, bind(sample, device or job.device), bind(sample, CPU))
 
 
-def check_greedy_in_bf16(job: Job, algo: str) -> None:
-    both = bind(greedy_in_bf16, algo, job.device)
-    job.compare("greedy tokens in bf16", 5e-2, lambda: both()[0], lambda: both()[1])
+def check_greedy_in_bf16(job: Job, algo: str, backend: str) -> None:
+    both = bind(greedy_in_bf16, algo, backend, job.device)
+    job.compare(f"greedy tokens, {backend}, bf16", 5e-2, lambda: both()[0], lambda: both()[1])
 
 
 def check_head_and_loop(job: Job) -> None:

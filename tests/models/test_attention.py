@@ -134,24 +134,24 @@ def test_auto_on_a_gpu_prefers_the_fast_paths(fake_flash):
     assert chosen == ["flex", "flash", "flash", "sdpa"]
 
 
-@pytest.mark.parametrize(
-    ("requested", "capability", "dtype", "head_dim", "expected"),
-    [
-        ("auto", 9, torch.bfloat16, 64, "triton"),
-        ("sdpa", 9, torch.bfloat16, 64, "sdpa"),
-        ("auto", 7, torch.float16, 64, "sdpa"),
-        ("auto", 9, torch.float32, 64, "sdpa"),
-        ("auto", 9, torch.bfloat16, 96, "sdpa"),
-    ],
-)
-def test_compiled_decoding_takes_our_kernel_where_that_serves(
-    monkeypatch, requested, capability, dtype, head_dim, expected
-):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (capability, 0))
-    assert (
-        choose_backend(requested, "compiled decoding", "blocks", torch.device("cuda"), dtype, head_dim)
-        == expected
-    )
+def test_triton_decodes_only_when_it_is_asked_for_and_can(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+
+    def choose(requested, task, dtype=torch.bfloat16, head_dim=64, device="cuda"):
+        return choose_backend(requested, task, "blocks", torch.device(device), dtype, head_dim)
+
+    assert [choose("triton", "decoding"), choose("triton", "training"), choose("auto", "decoding")] == [
+        "triton",
+        "flex",
+        "sdpa",
+    ]
+    for change, reason in (
+        ({"dtype": torch.float32}, "bf16"),
+        ({"head_dim": 96}, "not 96"),
+        ({"device": "cpu"}, "GPU"),
+    ):
+        with pytest.raises(UserError, match=f"triton cannot serve decoding.*{reason}"):
+            choose("triton", "decoding", **change)
 
 
 def test_flash_attn_4_is_not_taken_for_version_2(monkeypatch):

@@ -147,3 +147,15 @@ def test_draws_reach_a_tail_that_float32_would_cut_and_tell_large_ids_apart():
     probs[:, 151_000], probs[:, 151_001] = 1 - 1e-12, 1e-12
     uniform = torch.tensor([0, 1 - 1e-11, 1 - 2**-53], dtype=torch.float64)
     assert draw(probs, uniform).tolist() == [151_000, 151_000, 151_001]
+
+
+def test_a_compiled_draw_of_several_rows_keeps_cumsum_from_the_compiler(monkeypatch):
+    monkeypatch.setattr("bd3lm.samplers.filters._on_host", lambda probs: False)
+    logits, uniform, graphs = torch.randn(3, 1, 50), torch.rand(3, 1, dtype=torch.float64), []
+
+    def drawn(logits):
+        return draw(TokenFilter(p_nucleus=0.9)(logits), uniform)
+
+    traced = torch.compile(drawn, backend=lambda graph, _: graphs.append(graph.code) or graph, fullgraph=True)
+    assert torch.equal(traced(logits), drawn(logits))
+    assert graphs[0].count("torch.ops.bd3lm.cumsum") == 2 and ".cumsum(-1)" not in graphs[0]

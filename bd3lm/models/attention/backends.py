@@ -14,8 +14,8 @@ from bd3lm.models.attention_mask import AttentionLayout, AttentionPlan
 
 log = logging.getLogger(__name__)
 
-Backend = Literal["auto", "sdpa", "flex", "flash"]
-Task = Literal["training", "scoring", "decoding", "compiled decoding"]
+Backend = Literal["auto", "sdpa", "flex", "flash", "triton"]
+Task = Literal["training", "scoring", "decoding"]
 
 
 @functools.cache  # So each choice is announced once.
@@ -23,14 +23,12 @@ def choose_backend(
     requested: str, task: Task, pattern: str, device: torch.device, dtype: torch.dtype, head_dim: int
 ) -> str:
     """Resolve `model.attn_backend`. On a GPU, `auto` is the first of flash, flex and sdpa that can serve.
-    Compiled decoding has a kernel of our own, which comes before those.
+    `triton` is for decoding, and leaves the other tasks to `auto`.
 
     `pattern` is an `AttentionLayout.pattern`. In decoding, `blocks` stands for passes that need a mask:
     those with speculative copies, or with causal and noisy tokens together.
     """
-    if requested == "auto" and task == "compiled decoding" and triton.serves(device, dtype, head_dim):
-        backend = "triton"
-    elif requested == "auto":
+    if requested == "auto" or (requested == "triton" and task != "decoding"):
         fast = ("flash", "flex") if device.type == "cuda" else ()
         able = (name for name in fast if not _objection(name, task, pattern, device, dtype, head_dim))
         backend = next(able, "sdpa")
@@ -58,16 +56,21 @@ def _objection(
     backend: str, task: Task, pattern: str, device: torch.device, dtype: torch.dtype, head_dim: int
 ) -> str | None:
     """Return the reason why the back end cannot serve, or None if it can."""
-    decodes = task.endswith("decoding")
+    if backend == "triton":
+        return triton.unavailable(device, dtype, head_dim)
     if backend == "flash":
         if pattern == "blocks":
-            what = "speculative passes, or a joint model's noisy ones" if decodes else "BD3LM's two streams"
+            what = (
+                "speculative passes, or a joint model's noisy ones"
+                if task == "decoding"
+                else "BD3LM's two streams"
+            )
             return flash.unavailable(device, dtype) or f"it takes no mask, so it cannot express {what}"
-        if (reason := flash.unavailable(device, dtype)) or not decodes or flash.has_library():
+        if (reason := flash.unavailable(device, dtype)) or task != "decoding" or flash.has_library():
             return reason
         return "that needs flash-attn 2 itself, which is not installed"
     if backend == "flex":
-        if decodes:
+        if task == "decoding":
             return "it is for whole rows, not for a few queries on a cache"
         if task == "training" and device.type != "cuda":
             return "it has no backward pass without a GPU"

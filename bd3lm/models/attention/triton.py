@@ -1,15 +1,19 @@
-"""Our own Triton kernel, for the compiled decoding pass."""
+"""Our own Triton kernel for decoding. This back end also turns on the other kernels of `fast/kernels/`."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from bd3lm.models.attention import flash
 from bd3lm.models.fast.kernels import ops
 
 
-def serves(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
-    return ops.has_tensor_cores(device, dtype) and head_dim in (16, 32, 64, 128)
+def unavailable(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+    """Return why the kernels cannot run here, if they cannot. They need what FlashAttention needs."""
+    if head_dim not in (16, 32, 64, 128):
+        return f"it needs heads of 16, 32, 64 or 128 features, not {head_dim}"
+    return flash.unavailable(device, dtype)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
-"""A DiT block that runs as five Triton kernels in the compiled decoding pass, if that has few tokens."""
+"""A DiT block that runs as a few Triton kernels, in a compiled pass of few tokens on that back end."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from bd3lm.models.attention.triton import TritonDecodePlan
 from bd3lm.models.attention_mask import AttentionPlan
 from bd3lm.models.backbones.base import Backbone
 from bd3lm.models.backbones.dit import DiTBlock
@@ -17,8 +18,7 @@ _MAX_HIDDEN_SIZE = 1024  # A kernel holds whole rows of the weights in shared me
 
 def can_fuse(weight: Tensor) -> bool:
     """`weight` is any of a block's, (outputs, hidden size)."""
-    fits = weight.shape[1] <= _MAX_HIDDEN_SIZE and weight.shape[1] % 32 == 0
-    return fits and ops.has_tensor_cores(weight.device, weight.dtype)
+    return weight.is_cuda and weight.shape[1] <= _MAX_HIDDEN_SIZE and weight.shape[1] % 32 == 0
 
 
 class FusedBlock(DiTBlock):
@@ -34,9 +34,9 @@ class FusedBlock(DiTBlock):
         output_index: Tensor | None,
     ) -> Tensor:
         rows, width, _ = x.shape
-        if not (
-            torch.compiler.is_compiling() and isinstance(cache, DecodeCache) and rows * width <= _MAX_TOKENS
-        ):
+        fuses = isinstance(plan, TritonDecodePlan) and rows * width <= _MAX_TOKENS
+        # A pass that is not compiled may have hooks on the modules that the kernels bypass.
+        if not (fuses and isinstance(cache, DecodeCache) and torch.compiler.is_compiling()):
             return super().forward(x, condition, rotary, plan, cache, output_index)
         block: Any = self
         keys, values = cache.cache.keys[self.index], cache.cache.values[self.index]

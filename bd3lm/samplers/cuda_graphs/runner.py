@@ -43,19 +43,18 @@ def whole_pass(
     wanted: Tensor,
     rate: Tensor | None,
 ) -> Tensor:
-    return forward.logits(
-        forward.metadata(layout, key_columns, inputs, tokens.shape[1]), tokens, wanted, rate
-    )
+    metadata = forward.metadata(layout, key_columns, inputs, tokens.shape[1])
+    return forward.logits(metadata, tokens, wanted, rate)
 
 
 def fill_in(
-    token_filter: TokenFilter, logits: Tensor, uniform: Tensor, tokens: Tensor, target: Tensor
+    token_filter: TokenFilter, backend: str, logits: Tensor, uniform: Tensor, tokens: Tensor, target: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return `tokens` with a draw at `target`, and the largest logits, which tell whether all were finite."""
     largest = logits.amax(-1)
     if not token_filter.temperature:
         drawn = logits.argmax(-1)
-    elif logits.is_cuda and torch.compiler.is_compiling():
+    elif backend == "triton":
         nucleus = token_filter.temperature, token_filter.p_nucleus, token_filter.nucleus_rule == "within"
         drawn = ops.draw(token_filter.keep_top_k(logits), largest, uniform, *nucleus)
     else:
@@ -85,7 +84,7 @@ class GraphRunner(ModelRunner):
 
     def __init__(self, network: Network, settings: EngineSettings, rule: RevealRule, nfe: np.ndarray) -> None:
         super().__init__(network, settings, rule, nfe)
-        self._state: list[object] = []
+        self._compiles, self._state = bool(settings.compile), list[object]()
         most = self.config.length + self._extra_columns
         self._max_span = most + -most % _MIN_SPAN
         self._filters = Graphs(self.device)  # Apart from the passes, so that those keep their logits.
@@ -204,7 +203,16 @@ class GraphRunner(ModelRunner):
             for at in range(2 * n, len(values), 4):
                 column, rate, level, target = values[at : at + 4]
                 logits = self._logits(layout, key_columns, inputs, tokens[:, :width], column, rate)
-                tokens, peak = self._call(fill_in, token_filter, logits, level, tokens, target, dynamic=False)
+                tokens, peak = self._call(
+                    fill_in,
+                    token_filter,
+                    self.forward_pass.backend,
+                    logits,
+                    level,
+                    tokens,
+                    target,
+                    dynamic=False,
+                )
                 states.append(tokens)
                 largest.append(peak)
                 inputs = DecodeInputs(*values[n : 2 * n])

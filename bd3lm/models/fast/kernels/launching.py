@@ -25,7 +25,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, starts_early: Any = T
         with torch.cuda.device_of(first):
             kernel[grid](*args, **options, OVERLAPS=overlaps * PDL, launch_pdl=overlaps and starts_early)
     except triton.TritonError as error:
-        raise fast_path_failed("A Triton kernel", "sampling.compile=false", error) from error
+        raise fast_path_failed("A Triton kernel", "model.attn_backend=auto", error) from error
 
 
 PDL = 1

@@ -4,12 +4,6 @@ import torch
 from torch import Tensor
 
 
-def has_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
-    """Return whether the kernels with matrix products serve this device and type."""
-    is_half = dtype in (torch.float16, torch.bfloat16)
-    return is_half and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-
-
 @torch.library.custom_op("bd3lm::attend", mutates_args=())
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, n_cached: Tensor, scale: float) -> Tensor:
     from bd3lm.models.fast.kernels import attention
