@@ -35,7 +35,7 @@ from bd3lm.training.module import DiffusionModule, ObjectiveModule, TrainingSett
 from bd3lm.training.optimizer_setup import OptimizerSettings
 from bd3lm.training.optimizers import AdamW
 
-VOCABULARY = 50_257
+VOCABULARY, ALIGNED_VOCABULARY = 50_257, 50_304
 SIZES = {"tiny": (256, 8, 8, 64), "small": (768, 12, 12, 128)}
 RECIPE = TrainingSettings(
     clip=1.0,

@@ -89,24 +89,28 @@ def test_a_job_runs_in_a_process_of_its_own(monkeypatch, tmp_path):
     assert [line.get("error") for line in results.read_folder(tmp_path)] == [0, 0, 0, None]
 
 
-def test_a_job_is_timed_only_when_no_other_works(tmp_path):
-    events, working = [], threading.Event()
+@pytest.mark.parametrize(("patience", "expected"), [(60, ["compiled", "timed"]), (0, ["timed", "compiled"])])
+def test_a_job_is_timed_when_no_other_works_or_else_fails(monkeypatch, tmp_path, patience, expected):
+    monkeypatch.setattr("benchmarks.gpu_check.jobs.PATIENCE", patience)
+    events, working, timed_out = [], threading.Event(), threading.Event()
 
     def slow(job):
         working.set()
-        time.sleep(0.2)
+        timed_out.wait(0.2 if patience else 60)
         events.append("compiled")
 
     def timed(job):
         with job.alone():
             events.append("timed")
+        timed_out.set()
 
     other = threading.Thread(target=Job("speed", "slow", CPU, tmp_path).run, args=[slow])
     other.start()
     working.wait()
     Job("speed", "timed", CPU, tmp_path).run(timed)
     other.join()
-    assert events == ["compiled", "timed"]
+    assert events == expected
+    assert [line["ok"] for line in results.read_folder(tmp_path)] == ([] if patience else [False])
 
 
 def test_captures_and_compilations_are_counted(monkeypatch):

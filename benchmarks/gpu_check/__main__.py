@@ -85,8 +85,8 @@ def parse_arguments() -> argparse.Namespace:
     try:
         arguments.device = resolve_device(arguments.device)
         re.compile(arguments.only)
-    except UserError as error:
-        parser.error(f"it needs a CUDA GPU: {error}")
+    except UserError:
+        parser.error(f"torch cannot use --device {arguments.device}. Without a GPU, try --device cpu.")
     except re.error as error:
         parser.error(f"--only is no regular expression: {error}")
     return arguments
@@ -95,6 +95,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     device, passed = arguments.device, []
+    torch.set_num_threads(1)  # As in the jobs, so that all results name the same machine.
     stages = {stage: STAGES[stage](device) for stage in arguments.stages or STAGES}
     if arguments.job:
         (stage,) = stages

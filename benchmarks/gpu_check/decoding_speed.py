@@ -58,7 +58,7 @@ def time_ours(job: Job, title: str, backend: str, rows: int) -> None:
 
 def time_peer(job: Job, rows: int) -> None:
     """With a static cache, `generate` compiles the pass and replays it from a CUDA graph."""
-    model = common.peer_model("small").to(job.device, torch.bfloat16).eval()
+    model = common.peer_model("small", common.ALIGNED_VOCABULARY).to(job.device, torch.bfloat16).eval()
     start = torch.zeros(rows, 1, dtype=torch.long, device=job.device)
     options = {"do_sample": True, "top_p": 0.9, "top_k": 0, "eos_token_id": None}
 

@@ -6,6 +6,7 @@ import fcntl
 import json
 import re
 import tempfile
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +17,8 @@ from torch import Tensor
 
 from bd3lm.errors import first_line
 from bd3lm.models.fast.timing import machine
+
+PATIENCE = 300
 
 
 class Job:
@@ -35,21 +38,39 @@ class Job:
     def run(self, work: Callable[["Job"], object]) -> None:
         faulthandler.enable()
         with (self._folder / "lock").open("w") as self._lock, tempfile.TemporaryDirectory() as scratch:
-            self.scratch = Path(scratch)
+            self.scratch, self._start = Path(scratch), time.monotonic()
             fcntl.flock(self._lock, fcntl.LOCK_SH)
             with self.attempt("its work"):
                 work(self)
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
-        """Wait until each other job has ended or is waiting too. So jobs are timed one at a time."""
+        """Wait until each other job has ended or is waiting too. So jobs are timed one at a time.
+
+        If another job hangs, this one is timed all the same after `PATIENCE` seconds, and fails.
+        """
         torch.cuda.empty_cache()
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        fcntl.flock(self._lock, fcntl.LOCK_UN)
+        with (self._folder / "turn").open("w") as turn:
+            fcntl.flock(turn, fcntl.LOCK_EX)
+            while not self._is_alone():
+                if time.monotonic() > self._start + PATIENCE:
+                    self.record("its turn", ok=False, fault="It was timed while another job still worked.")
+                    break
+                time.sleep(0.05)
+            try:
+                yield
+            finally:
+                torch.cuda.empty_cache()
+                fcntl.flock(self._lock, fcntl.LOCK_SH)
+
+    def _is_alone(self) -> bool:
+        """Each working job has a share of the lock. Take all of it, if none has."""
         try:
-            yield
-        finally:
-            torch.cuda.empty_cache()
-            fcntl.flock(self._lock, fcntl.LOCK_SH)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
 
     def record(self, title: str, ok: bool = True, **values: Any) -> None:
         line = {

@@ -13,6 +13,7 @@ from bd3lm.models.backbones.dit import DiTBlock, RotaryEmbedding
 from bd3lm.models.fast import decoding
 from bd3lm.models.fast.kernels import ops
 from bd3lm.models.kv_cache import DecodeCache, DecodeSDPA, KVCache
+from bd3lm.samplers.cuda_graphs.capture import capture
 from bd3lm.samplers.filters import TokenFilter, draw
 from benchmarks import common
 from benchmarks.gpu_check.jobs import Job
@@ -80,7 +81,7 @@ def block(
 
     plain = copy.deepcopy(model.backbone).double()
     condition = plain.sigma_map(torch.zeros(()))
-    with mock.patch.object(decoding, "can_fuse", lambda weight: True):
+    with mock.patch.object(decoding, "can_fuse", lambda layer: True):
         fused = model.place(device, dtype).optimize_for_decoding().backbone.blocks[0]
     with mock.patch.object(torch.compiler, "is_compiling", lambda: True):
         ours = run(fused, condition.to(device, dtype))
@@ -105,9 +106,20 @@ def draws(device: torch.device, token_filter: TokenFilter, size: int, each: int)
     uniform = torch.rand(len(logits), 1, dtype=torch.float64)
     uniform[0], uniform[-1] = 0, 1 - 2**-53 if token_filter.p_nucleus < 1 else 0.5
     nucleus = token_filter.temperature, token_filter.p_nucleus, token_filter.nucleus_rule == "within"
-    ours = ops.draw(*(x.to(device) for x in (logits, logits.amax(-1), uniform)), *nucleus)
+    on_device, levels = logits.to(device), uniform.to(device)
+
+    def draw_each(rows: int) -> Tensor:
+        parts = zip(on_device.split(rows), levels.split(rows), strict=True)
+        return torch.cat([ops.draw(x.clone(), x.amax(-1), level, *nucleus) for x, level in parts])
+
+    ours = [draw_each(len(logits))]
+    if device.type == "cuda":  # Only in a graph do kernels follow so closely that they overlap.
+        graph, tokens = capture(lambda: draw_each(1), device, None)
+        for _ in range(20):
+            graph.replay()
+            ours.append(tokens.clone())
     whole = TokenFilter(token_filter.temperature, None, token_filter.p_nucleus, token_filter.nucleus_rule)
-    return ours, draw(whole(logits), uniform)
+    return torch.cat(ours), draw(whole(logits), uniform).repeat(len(ours), 1)
 
 
 def _compare(job: Job, tolerance: float, function: object, *arguments: object) -> None:
@@ -133,4 +145,4 @@ def check_block(job: Job) -> None:
 
 def check_draws(job: Job) -> None:
     for token_filter, size in [*itertools.product(FILTERS, (50_258, 258)), (FILTERS[1], 151_936)]:
-        _compare(job, 0, draws, token_filter, size, 40)
+        _compare(job, 0, draws, token_filter, size, 16)

@@ -38,4 +38,6 @@ def recording(job: Job, title: str, repeats: int) -> Iterator[dict[str, Any]]:
         "launches": sum(event.name.startswith(_LAUNCHES) for event in events) / repeats,
     }
     kernels = [(name, calls[name] / repeats, time / repeats) for name, time in times.most_common()]
+    if not (totals["kernels"] and totals["launches"]):
+        raise RuntimeError("The profiler saw no kernel or no launch. CUPTI may be missing.")
     job.record(title, profile=totals, by_kernel=kernels)

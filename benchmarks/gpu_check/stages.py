@@ -10,6 +10,7 @@ import torch
 from bd3lm.models.attention import flash
 from benchmarks.gpu_check import commands, decoding_speed, engine, kernels, training_speed, values
 from benchmarks.gpu_check.jobs import Job
+from benchmarks.gpu_check.results import OUR_AR
 
 Work = Callable[[Job], object]
 Jobs = dict[str, Work]
@@ -63,11 +64,13 @@ def _triton_values(device: torch.device) -> Jobs:
 
 
 def speed(device: torch.device) -> Jobs:
+    """These are 16 jobs, so that all compile at once on as many cores."""
     jobs = {f"training: {title}": _work(training_speed.time_ours, title) for title in training_speed.RUNS}
     jobs |= {"training: GPT-2": training_speed.time_peer, "a large product": training_speed.time_product}
     for rows in (1, 64):
         jobs[f"decoding at batch {rows}: GPT-2"] = _work(decoding_speed.time_peer, rows)
-        for title, backend in itertools.product(decoding_speed.DECODERS, DECODING_BACKENDS):
+        titles = decoding_speed.DECODERS if rows == 1 else (decoding_speed.DEFAULT, OUR_AR)
+        for title, backend in itertools.product(titles, DECODING_BACKENDS):
             jobs[f"decoding at batch {rows}: {title}, {backend}"] = _work(
                 decoding_speed.time_ours, title, backend, rows
             )

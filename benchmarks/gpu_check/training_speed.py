@@ -20,7 +20,6 @@ from benchmarks.gpu_check.jobs import Job
 RUNS = {
     "`model=small`": "",
     "The paper's recipe on each of 8 GPUs: AdamW, 4 times 16 rows": "optim=adamw loader.global_batch_size=64",
-    "`model=small algo=ar`": "algo=ar",
 }
 ROWS, LENGTH, WARM_UP, STEPS = 16, 1024, 4, 20
 
@@ -100,7 +99,7 @@ def profile_ours(job: Job) -> None:
 
 def time_peer(job: Job) -> None:
     """It is compiled whole, and its vocabulary is padded for fast products. It has no dropout and no EMA."""
-    model = common.peer_model("small", vocab_size=50_304).to(job.device).train()
+    model = common.peer_model("small", common.ALIGNED_VOCABULARY).to(job.device).train()
     model.loss_type = "ForCausalLM"  # Without it, a warning breaks the graph.
     optimizer, forward = torch.optim.AdamW(model.parameters(), 3e-4, fused=True), torch.compile(model)
     tokens = torch.randint(common.VOCABULARY, (ROWS, LENGTH), device=job.device)

@@ -2,13 +2,16 @@
 
 import itertools
 import platform
+import types
 from pathlib import Path
 
 import pytest
 import torch
 
 import bd3lm
+from bd3lm.models.backbones.dit import DiTBlock
 from bd3lm.models.fast import decoding, layers, timing
+from bd3lm.models.fast.fused_block import can_fuse
 from bd3lm.models.weights import fingerprint
 from bd3lm.samplers import runner
 from tests.helpers import assert_same_state, joint_model, lines, make_model, spy, state
@@ -110,3 +113,17 @@ def test_mode_sample_packs_the_matrices_in_place_and_python_leaves_them(run, mon
     for rows in (4, 1):
         decoding.arrange_weights(networks[-1], rows)
     torch.testing.assert_close(matrices(), weights, rtol=0, atol=0)
+
+
+def test_only_our_own_block_in_a_half_type_is_fused_and_only_where_it_fits(monkeypatch):
+    class Own(DiTBlock):
+        pass
+
+    card = types.SimpleNamespace(shared_memory_per_block_optin=227 * 1024)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    monkeypatch.setattr(torch.nn.Parameter, "is_cuda", True, raising=False)
+    config = make_model(hidden_size=32).config
+    assert can_fuse(block := DiTBlock(config, 0).bfloat16())
+    assert not can_fuse(Own(config, 0).bfloat16()) and not can_fuse(DiTBlock(config, 0))
+    card.shared_memory_per_block_optin = 99 * 1024
+    assert not can_fuse(block)

@@ -12,7 +12,6 @@ from bd3lm.models.attention_mask import AttentionLayout, TokenCoords, visible
 from bd3lm.models.fast.compiling import compiled
 
 TILE = 128
-_HOPPER: dict[str, str] = {}
 
 
 def block_mask(layout: AttentionLayout, n_queries: int, device: torch.device) -> BlockMask:
@@ -50,7 +49,6 @@ def block_mask(layout: AttentionLayout, n_queries: int, device: torch.device) ->
 class FlexPlan:
     def __init__(self, layout: AttentionLayout, n_outputs: int, device: torch.device) -> None:
         self.n_outputs = n_outputs
-        self.is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
         self.whole = block_mask(layout, layout.seq_len, device)
         self.last = self.whole if n_outputs == layout.seq_len else block_mask(layout, n_outputs, device)
 
@@ -63,7 +61,5 @@ class FlexPlan:
         q, k, v = (x.to(v.dtype).contiguous() if x.is_cpu else x.to(v.dtype) for x in (q, k, v))
         # For under 128 queries it would pick its decoding kernel, which fails on grouped heads.
         options, grouped = None if q.is_cpu else {"BACKEND": "TRITON"}, q.shape[1] != k.shape[1]
-        if options and self.is_hopper and q.shape[-1] == 64 and q.dtype == torch.bfloat16:
-            options = {**options, **_HOPPER}
         out = kernel(q, k, v, block_mask=mask, scale=scale, enable_gqa=grouped, kernel_options=options)
         return out.transpose(1, 2)

@@ -159,7 +159,7 @@ def _fold_constants(dit: Any, length: int) -> None:
         fold(block, "norm2", shift2, scale2)
         block.modulation = constant(modulation)
         del block.adaLN_modulation
-        if can_fuse(weight):
+        if can_fuse(block):
             block.__class__ = FusedBlock
     modulation = output.adaLN_modulation(condition)
     fold(output, "norm_final", *modulation.chunk(2))

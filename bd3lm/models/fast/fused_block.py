@@ -13,12 +13,20 @@ from bd3lm.models.fast.kernels import ops
 from bd3lm.models.kv_cache import Cache, DecodeCache
 
 _MAX_TOKENS = 32  # With more, cuBLAS's products are the faster.
-_MAX_HIDDEN_SIZE = 1024  # A kernel holds whole rows of the weights in shared memory.
+# A kernel holds whole rows of the weights in shared memory. At this width it takes so many bytes.
+_MAX_HIDDEN_SIZE, _SHARED_MEMORY = 1024, 2**17
 
 
-def can_fuse(weight: Tensor) -> bool:
-    """`weight` is any of a block's, (outputs, hidden size)."""
-    return weight.is_cuda and weight.shape[1] <= _MAX_HIDDEN_SIZE and weight.shape[1] % 32 == 0
+def can_fuse(block: DiTBlock) -> bool:
+    weight = block.attn_out.weight
+    if (
+        type(block) is not DiTBlock
+        or not weight.is_cuda
+        or weight.dtype not in (torch.float16, torch.bfloat16)
+    ):
+        return False
+    has_room = torch.cuda.get_device_properties(weight.device).shared_memory_per_block_optin >= _SHARED_MEMORY
+    return has_room and len(weight) <= _MAX_HIDDEN_SIZE and len(weight) % 32 == 0
 
 
 class FusedBlock(DiTBlock):

@@ -1,5 +1,7 @@
 """Attention of a few queries on a KV cache. Each row reads only its own length of the cache."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -7,8 +9,10 @@ from torch import Tensor
 
 from bd3lm.models.fast.kernels.launching import launch, wait_for_inputs
 
-FEW = {"split": 128, "TILE_K": 128, "num_warps": 4, "num_stages": 1}
-MANY = {"split": 0, "TILE_K": 64, "num_warps": 2, "num_stages": 3}
+# With fewer programs than a GPU has multiprocessors, the keys are split among further programs.
+_ENOUGH_PROGRAMS = 128
+_FEW: dict[str, Any] = {"split": 128, "TILE_K": 128, "num_warps": 4, "num_stages": 1}
+_MANY: dict[str, Any] = {"split": None, "TILE_K": 64, "num_warps": 2, "num_stages": 3}
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, n_cached: Tensor, scale: float) -> Tensor:
@@ -17,7 +21,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, n_cached: Tensor, scal
     groups = heads // kv_heads
     tile = 16 if width * groups <= 32 else 64
     grid = rows * kv_heads, triton.cdiv(width * groups, tile)
-    options = dict(FEW if grid[0] * grid[1] < 128 else MANY)
+    options = dict(_FEW if grid[0] * grid[1] < _ENOUGH_PROGRAMS else _MANY)
     split = options.pop("split") or span
     parts = triton.cdiv(span, split)
     out = partial = q.new_empty(rows, width, heads, dim)

@@ -12,35 +12,24 @@ from torch import Tensor
 
 from bd3lm.models.fast.kernels.launching import launch, wait_for_inputs
 
-# Outputs, tokens and warps of a program.
-TILES = {"qkv": (32, 8, 4), "out": (8, 8, 4), "up": (32, 8, 4), "down": (8, 8, 8)}
-EVICT = "evict_first"
+# The outputs, tokens and warps of a program, for each product.
+_TILES = {"qkv": (32, 8, 4), "out": (8, 8, 4), "up": (32, 8, 4), "down": (8, 8, 8)}
 
 
 def _launch(kernel: Any, layer: str, x: Tensor, weight: Tensor, *args: Any, **options: Any) -> None:
-    (n_outputs, n_inputs), (outputs, tokens, warps) = weight.shape, TILES[layer]
+    (n_outputs, n_inputs), (outputs, tokens, warps) = weight.shape, _TILES[layer]
+    assert weight.is_contiguous()  # A copy would be read before it is written.
     n_tokens = x.numel() // n_inputs
     grid = n_outputs // outputs, triton.cdiv(n_tokens, tokens)
     part = max(triton.next_power_of_2(n_inputs) // warps, 16)
-    sizes = {
+    sizes: dict[str, Any] = {
         "N_INPUTS": n_inputs,
         "OUTPUTS": outputs,
         "TOKENS": tokens,
         "WARPS": warps,
         "SLICE": part,
-        "EVICT": EVICT,
     }
-    launch(
-        kernel,
-        grid,
-        x.contiguous(),
-        weight.contiguous(),
-        n_tokens,
-        *args,
-        **sizes,
-        **options,
-        num_warps=warps,
-    )
+    launch(kernel, grid, x.contiguous(), weight, n_tokens, *args, **sizes, **options, num_warps=warps)
 
 
 def project_qkv(
@@ -95,7 +84,7 @@ def _load_rows(
     N_INPUTS: tl.constexpr,
     EVICT: tl.constexpr,
 ) -> tl.tensor:
-    """Return (warps, rows, slice)."""
+    """Return (warps, rows, slice). Weights are evicted first, which leaves the L2 cache to the KV cache."""
     row = rows[None, :, None]
     return tl.load(
         matrix + row * N_INPUTS + inputs, (row < n_rows) & (inputs < N_INPUTS), 0.0, eviction_policy=EVICT
@@ -148,7 +137,6 @@ def _project_qkv(
     TOKENS: tl.constexpr,
     WARPS: tl.constexpr,
     SLICE: tl.constexpr,
-    EVICT: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     OVERLAPS: tl.constexpr,
@@ -159,7 +147,7 @@ def _project_qkv(
     head, feature = index // DIM, index % DIM // 2 + index % 2 * (DIM // 2)
     tokens, inputs = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS), _slices(WARPS, SLICE)
     weights = _load_rows(
-        weight, kind * N_INPUTS + head * DIM + feature, 3 * N_INPUTS, inputs, N_INPUTS, EVICT
+        weight, kind * N_INPUTS + head * DIM + feature, 3 * N_INPUTS, inputs, N_INPUTS, "evict_first"
     )
     gains, shifts = (
         tl.load(gain + inputs, inputs < N_INPUTS, 0.0),
@@ -196,13 +184,15 @@ def _expand(
     TOKENS: tl.constexpr,
     WARPS: tl.constexpr,
     SLICE: tl.constexpr,
-    EVICT: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
     """out = gelu(layer_norm(x) @ weight.T + bias)"""
     outputs, n_outputs = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), tl.num_programs(0) * OUTPUTS
     tokens, inputs = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS), _slices(WARPS, SLICE)
-    weights, biases = _load_rows(weight, outputs, n_outputs, inputs, N_INPUTS, EVICT), tl.load(bias + outputs)
+    weights, biases = (
+        _load_rows(weight, outputs, n_outputs, inputs, N_INPUTS, "evict_first"),
+        tl.load(bias + outputs),
+    )
     gains, shifts = (
         tl.load(gain + inputs, inputs < N_INPUTS, 0.0),
         tl.load(shift + inputs, inputs < N_INPUTS, 0.0),
@@ -229,13 +219,15 @@ def _add_update(
     TOKENS: tl.constexpr,
     WARPS: tl.constexpr,
     SLICE: tl.constexpr,
-    EVICT: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
     """out = residual + gate * (x @ weight.T + bias)"""
     outputs, n_outputs = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), tl.num_programs(0) * OUTPUTS
     tokens, inputs = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS), _slices(WARPS, SLICE)
-    weights, gates = _load_rows(weight, outputs, n_outputs, inputs, N_INPUTS, EVICT), tl.load(gate + outputs)
+    weights, gates = (
+        _load_rows(weight, outputs, n_outputs, inputs, N_INPUTS, "evict_first"),
+        tl.load(gate + outputs),
+    )
     biases = 0.0 if bias is None else tl.load(bias + outputs)
 
     wait_for_inputs(OVERLAPS)

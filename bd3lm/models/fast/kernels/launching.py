@@ -15,27 +15,21 @@ from torch import Tensor
 from bd3lm.errors import fast_path_failed
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, starts_early: Any = True, **options: Any) -> None:
-    """Run `kernel` on the device of its first argument."""
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, starts_early: bool = True, **options: Any) -> None:
+    """Run `kernel` on the device of its first argument. It gets the constant `OVERLAPS`."""
     first: Tensor = args[0]
     overlaps = (
         first.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(first.device)[0] >= 9
     )
     try:
         with torch.cuda.device_of(first):
-            kernel[grid](*args, **options, OVERLAPS=overlaps * PDL, launch_pdl=overlaps and starts_early)
+            kernel[grid](*args, **options, OVERLAPS=overlaps, launch_pdl=overlaps and starts_early)
     except triton.TritonError as error:
         raise fast_path_failed("A Triton kernel", "model.attn_backend=auto", error) from error
 
 
-PDL = 1
-
-
 @triton.jit
 def wait_for_inputs(OVERLAPS: tl.constexpr) -> None:
-    if OVERLAPS == 1:
+    if OVERLAPS:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
-    if OVERLAPS == 2:
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()

@@ -1,9 +1,11 @@
-"""Draws the token that `draw(TokenFilter(logits), uniform)` draws, in float64 and without sorting.
+"""Draws as `draw(TokenFilter(logits), uniform)` does, up to float64's rounding, and without sorting.
 
 Logits map to 32-bit keys in the same order. The key at the edge of the nucleus is the largest for which the
 tokens from that key up have enough probability. Each round of the search finds a few more of its bits.
 A program works on one chunk of one row, and the next kernel adds up the chunks.
 """
+
+from typing import Any
 
 import torch
 import triton
@@ -12,31 +14,30 @@ from torch import Tensor
 
 from bd3lm.models.fast.kernels.launching import launch, wait_for_inputs
 
-CONFIG = {"chunks": 128, "bits": 4, "warps": 4}
+_MOST_CHUNKS, _BITS, _WARPS = 128, 4, 4
 
 
 def draw(
     logits: Tensor, largest: Tensor, uniform: Tensor, temperature: float, p_nucleus: float, within: bool
 ) -> Tensor:
     """Map logits (..., vocabulary) to tokens (...). `largest` is each row's largest logit."""
-    flat, bits = logits.flatten(0, -2).contiguous(), CONFIG["bits"]
+    flat = logits.flatten(0, -2).contiguous()
     rows, size = flat.shape
-    chunk = max(triton.next_power_of_2(size) // CONFIG["chunks"], 128)
-    n_chunks, rounds = triton.cdiv(size, chunk), triton.cdiv(32, bits) if p_nucleus < 1 else 0
+    chunk = max(triton.next_power_of_2(size) // _MOST_CHUNKS, 128)
+    n_chunks, rounds = triton.cdiv(size, chunk), triton.cdiv(32, _BITS) if p_nucleus < 1 else 0
     padded = triton.next_power_of_2(n_chunks)
-    masses = flat.new_empty(rows, rounds + 1, padded, 2**bits, dtype=torch.float64)
+    masses = flat.new_empty(rows, rounds + 1, padded, 2**_BITS, dtype=torch.float64)
     edges = flat.new_empty(rows, rounds + 1, dtype=torch.long)
     tokens = logits.new_empty(logits.shape[:-1], dtype=torch.long)
     shared = flat, largest.contiguous(), masses, edges, temperature, p_nucleus
-    options = {
+    options: dict[str, Any] = {
         "SIZE": size,
         "CHUNK": chunk,
         "CHUNKS": padded,
         "ROUNDS": rounds,
-        "BITS": bits,
-        "WITHIN": within,
+        "BITS": _BITS,
     }
-    options["num_warps"] = CONFIG["warps"]
+    options |= {"WITHIN": within, "num_warps": _WARPS}
     for number in range(rounds + 1):
         # The first does not start early, so that all the others may read the logits before they wait.
         stage = {"IS_FIRST": number == 0, "IS_LAST": number == rounds, "starts_early": number > 0}
