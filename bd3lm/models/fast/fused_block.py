@@ -25,7 +25,8 @@ def can_fuse(block: DiTBlock) -> bool:
         or weight.dtype not in (torch.float16, torch.bfloat16)
     ):
         return False
-    has_room = torch.cuda.get_device_properties(weight.device).shared_memory_per_block_optin >= _SHARED_MEMORY
+    card: Any = torch.cuda.get_device_properties(weight.device)
+    has_room = card.shared_memory_per_block_optin >= _SHARED_MEMORY
     return has_room and len(weight) <= _MAX_HIDDEN_SIZE and len(weight) % 32 == 0
 
 

@@ -1,1 +1,1 @@
-"""Triton kernels for the compiled decoding pass. Only `ops` can be imported without Triton."""
+"""The kernels of `model.attn_backend=triton`. Only `ops` can be imported without Triton."""
