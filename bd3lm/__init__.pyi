@@ -22,6 +22,7 @@ from .samplers.outputs import Sample as Sample
 from .samplers.outputs import TextUpdate as TextUpdate
 from .samplers.params import SamplingParams as SamplingParams
 from .samplers.rules.base import RevealRule as RevealRule
+from .samplers.rules.proposer import Proposer as Proposer
 from .samplers.sampler import BD3LMSampler as BD3LMSampler
 
 __version__: str

@@ -289,7 +289,7 @@ class BD3LMHarness(TemplateLM):
             "entropy_threshold": 0,
         }
         sampling = SamplerSettings.from_keywords(settings | {"batch_size": self.batch_size})
-        return sampling.with_model_defaults(self.model.config, settings)
+        return sampling.with_model_defaults(self.model.config, self.model.tokenizer, settings)
 
     def _generate(self, contexts: abc.Sequence[str], options: dict[str, Any]) -> Iterator[tuple[int, str]]:
         known = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p", "repetition_penalty"}

@@ -25,6 +25,7 @@ from bd3lm.data.tokenizer import Tokenizer
 from bd3lm.diffusion.likelihood import EstimatorSettings
 from bd3lm.diffusion.noise.base import Noise, build_noise
 from bd3lm.diffusion.objectives.bd3lm import Objective, build_objective, run_objective
+from bd3lm.diffusion.objectives.dflash import draft_logits
 from bd3lm.diffusion.processes.base import Process, build_process, is_absorbing
 from bd3lm.errors import UserError, first_line
 from bd3lm.evaluation.scores import Scores, score_rows, warn_of_fill
@@ -35,6 +36,7 @@ from bd3lm.models.config import ModelConfig
 from bd3lm.models.devices import resolve_device, resolve_dtype
 from bd3lm.models.fast.decoding import optimize_for_decoding
 from bd3lm.models.fast.layers import use_fast_layers
+from bd3lm.models.head import with_mask_column
 from bd3lm.models.network import Inputs, Network, evaluating
 from bd3lm.models.weights import named_weights
 from bd3lm.samplers.requests import parse_template, token_list
@@ -216,6 +218,16 @@ class Model(nn.Module):
         ids = self._row(token_ids, self.config.causal().length)
         return self._predict(ids, np.zeros(len(ids)), np.arange(len(ids)), len(ids))
 
+    def draft_log_probs(self, token_ids: Sequence[int] | Tensor) -> Tensor:
+        """Return a drafter's (drafts, vocabulary) for the tokens after the last id, with gradients.
+
+        DSpark's bigram term follows the likeliest drafts.
+        """
+        if self.config.target is None:
+            raise UserError("draft_log_probs needs a drafter, as model=drafter trains it.")
+        ids = torch.from_numpy(self._row(token_ids, self.config.causal().length))
+        return with_mask_column(draft_logits(self.network, ids), self.config.mask_id).log_softmax(-1)
+
     def _row(self, token_ids: Sequence[int] | Tensor, limit: int) -> np.ndarray:
         ids = token_list("input", token_ids, self.config)
         if not 0 < len(ids) <= limit:
@@ -359,6 +371,7 @@ def load(
     algo: str | None = None,
     length: int | None = None,
     chat: bool | None = None,
+    target: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Load a model folder, a run folder, a `.ckpt` file or a Hub id. No code from it is run.
 
@@ -367,10 +380,11 @@ def load(
         dtype: `auto` is bfloat16 on a GPU that has it, and float32 elsewhere.
         tokenizer: a folder or Hub id, for a checkpoint that does not hold its own.
         block_size, algo, length, chat: in place of the checkpoint's.
+        target: the folder or Hub id of a drafter's target, if the drafter names none or that has moved.
         weights: `live` are those that the optimiser left, which only a `.ckpt` or a run folder has.
     """
     place, ema = resolve_device(device), checked("weights", weights, Literal["ema", "live"]) == "ema"
-    saved, resolved = find(checkpoint, tokenizer, ema)
+    saved, resolved = find(checkpoint, tokenizer, ema, None if target is None else os.fspath(target))
     shape = ModelOverrides(block_size=block_size, algo=algo, length=length, chat=chat)
     config = shape.applied(saved, 4 if saved.config.one_block else saved.config.block_size, learns=False)
     model = saved.build(Model, config, resolved, attn_backend, place, resolve_dtype(dtype, place))

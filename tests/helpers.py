@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +14,14 @@ import pytest
 import tokenizers
 import torch
 
+from bd3lm.checkpoints import targets
 from bd3lm.checkpoints.training_state import read_state
 from bd3lm.data.batch import PackedBatch, Role, Segment
 from bd3lm.data.documents import Document
 from bd3lm.data.encoder import Encoder
 from bd3lm.data.token_store import TokenStore, write_store
 from bd3lm.data.tokenizer import Tokenizer
-from bd3lm.model import Model
+from bd3lm.model import Model, load
 from bd3lm.models.config import Drafter, ModelConfig
 from bd3lm.training.gathering import map_tensors
 from tests import forking
@@ -27,6 +29,7 @@ from tests import forking
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 PUBLISHED = FIXTURES / "published-tiny"
+DRAFTERS = FIXTURES / "drafters"
 PROBE = "+callbacks.probe._target_=tests.parts.Probe"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
 FAMILIES = ("gpt2", "llama", "qwen2", "qwen3", "mistral", "ministral", "ministral3")
@@ -114,6 +117,31 @@ def joint_model(kind=None, **settings):
     family, *drafts = (kind or "").split() or [None]
     drafter = {"drafter": Drafter(2, 3.0, 64)} if drafts else {}
     return make_model("joint", family=family, **drafter | settings)
+
+
+def fixture_drafter(name):
+    """Load `llama`, `qwen3` or `dspark`, and return it with what its authors' network gave."""
+    folder = DRAFTERS / name
+    model = load(folder / "drafter", target=folder / "target")
+    return model, json.loads((folder / "expected.json").read_text())["cases"]
+
+
+def small_drafter(folder, n_letters=3, block_size=4, family="llama", **shape):
+    """A random drafter for a random target over a few letters, which is saved in `folder`."""
+    import transformers
+
+    transformers.utils.logging.disable_progress_bar()
+    config = transformer_config(family, n_letters + 1)
+    config.num_hidden_layers = 3
+    if getattr(config, "layer_types", None):
+        config.layer_types = ["full_attention"] * 3
+    randomise(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
+    letters(n_letters).save(Path(folder))
+    target = targets.find_target(str(folder))
+    config = targets.drafter_config(target, shape, block_size, length=32)
+    model = replace(target, fresh=(targets.DRAFTER,)).build(Model, config, target.resolve_tokenizer())
+    randomise(model.backbone.drafter)
+    return model
 
 
 def save_transformer(folder, family, positions=64):

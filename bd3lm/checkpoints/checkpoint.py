@@ -17,8 +17,8 @@ from bd3lm.diffusion.compatibility import with_all_options
 from bd3lm.errors import UserError
 from bd3lm.models.backbones.base import BACKBONES
 from bd3lm.models.config import ModelConfig
-from bd3lm.models.drafter import with_new_adapters
-from bd3lm.models.weights import WeightLoader
+from bd3lm.models.drafters.lora import with_new_adapters
+from bd3lm.models.weights import LazyTensors, WeightLoader, named_weights
 from bd3lm.settings import explain
 from bd3lm.storage import check_version
 
@@ -42,6 +42,7 @@ class Checkpoint:
         published: whether the authors' code wrote it.
         names_data: whether it says how its rows were made. If not, the tokenizer decides.
         usual_block: its family's block size, if it was only assumed to have one block.
+        fresh: the weights whose names start with one of these are new, unless it has them.
         assumed: the fields of `config` that it does not record.
         history: what is known of the training that made it.
         trained_on: the hashes of the data of all its runs.
@@ -54,6 +55,7 @@ class Checkpoint:
     published: bool = False
     names_data: bool = True
     usual_block: int | None = None
+    fresh: tuple[str, ...] = ()
     assumed: tuple[str, ...] = ()
     history: History = field(default_factory=History)
     trained_on: TrainingRecord = NO_RECORD
@@ -88,9 +90,16 @@ class Checkpoint:
             model = kind(config, tokenizer, attn_backend, BACKBONES[config.backbone].empty(config))
         if config.drafter and not self.config.drafter:
             weights = with_new_adapters(weights, model)
-        return (model if config.drafter else model.requires_grad_()).eval(), WeightLoader(
-            model, weights, self.path
-        )
+        if self.fresh:
+            new = {
+                name: x.detach().clone()
+                for name, x in named_weights(model).items()
+                if name.startswith(self.fresh)
+            }
+            weights = LazyTensors.mapped(new) | weights
+        if not config.base_is_frozen:
+            model.requires_grad_()
+        return model.eval(), WeightLoader(model, weights, self.path)
 
     def build(
         self,

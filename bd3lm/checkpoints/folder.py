@@ -7,10 +7,11 @@ from pathlib import Path
 from torch import Tensor
 
 from bd3lm.checkpoints import history, hub, migrations, record_file
-from bd3lm.checkpoints.adapters import dllm, dream, fast_dllm, llada, nemotron, published, sdar
+from bd3lm.checkpoints.adapters import dflash, dllm, dream, fast_dllm, llada, nemotron, published, sdar
 from bd3lm.checkpoints.adapters.plain import Plain
 from bd3lm.checkpoints.checkpoint import Checkpoint, parse_config
 from bd3lm.checkpoints.history import History
+from bd3lm.checkpoints.targets import without_target
 from bd3lm.checkpoints.tensors import WEIGHTS, read_weights, write_tensors
 from bd3lm.data.tokenizer import Tokenizer
 from bd3lm.data.tokenizer_files import FILES, files_in
@@ -29,7 +30,7 @@ def write_folder(saved: Checkpoint, folder: Path) -> None:
             saved.history.save(scratch)
         record_file.write_record(saved.trained_on, scratch)
         write_json(scratch / "config.json", {"format_version": FORMAT_VERSION, **asdict(saved.config)})
-        write_tensors(saved.read_weights(), scratch / WEIGHTS)
+        write_tensors(without_target(saved.read_weights(), saved.config), scratch / WEIGHTS)
 
 
 def _tokenizer_files(folder: Path) -> Mapping[str, str]:
@@ -39,8 +40,11 @@ def _tokenizer_files(folder: Path) -> Mapping[str, str]:
         raise UserError(f"Cannot read the tokenizer of {folder}: {first_line(error)}") from error
 
 
-def read_folder(name: str) -> Checkpoint:
-    """Describe a folder or Hub id, ours or in a format that has an adapter. Weights are fetched when read."""
+def read_folder(name: str, target: str | None = None) -> Checkpoint:
+    """Describe a folder or Hub id, ours or in a format that has an adapter. Weights are fetched when read.
+
+    `target` is for a drafter that does not name its own.
+    """
     folder = hub.folder_of(name, hub.SETTINGS)
     record = read_json(folder / "config.json")
 
@@ -59,6 +63,8 @@ def read_folder(name: str) -> Checkpoint:
             history=History.of_folder(folder),
             trained_on=record_file.record_of_folder(folder),
         )
+    if dflash.is_drafter(record):
+        return dflash.describe(folder, record, name, target)
     kind = str(record.get("model_type"))
     if kind in ("bd3lm", "mdlm"):
         return published.describe_folder(folder, record, weights)

@@ -10,6 +10,7 @@ from bd3lm.checkpoints.adapters import published
 from bd3lm.checkpoints.checkpoint import Checkpoint
 from bd3lm.checkpoints.folder import read_folder
 from bd3lm.checkpoints.shards import is_sharded
+from bd3lm.checkpoints.targets import with_target
 from bd3lm.checkpoints.training_state import LAST, describe_state, latest_state, read_ckpt
 from bd3lm.data.tokenizer import Tokenizer
 from bd3lm.data.tokenizer_files import looks_like_hub_id
@@ -22,10 +23,14 @@ _ELSEWHERE = ".runs-elsewhere"
 
 
 def find(
-    checkpoint: str | os.PathLike[str], tokenizer: str | None = None, ema: bool = True
+    checkpoint: str | os.PathLike[str],
+    tokenizer: str | None = None,
+    ema: bool = True,
+    target: str | None = None,
 ) -> tuple[Checkpoint, Tokenizer]:
-    """Describe a model folder, a run folder, a `.ckpt` file or a Hub id."""
-    saved = _describe(os.fspath(checkpoint)) if ema else _live(Path(checkpoint).expanduser())
+    """Describe a model folder, a run folder, a `.ckpt` file or a Hub id. `target` is for a drafter."""
+    saved = _describe(os.fspath(checkpoint), target) if ema else _live(Path(checkpoint).expanduser())
+    saved = with_target(saved, target)
     resolved = saved.resolve_tokenizer(tokenizer)
     if saved.published and resolved.vocab_size == saved.config.vocab_size:
         saved, resolved = published.with_tokenizer(saved, resolved)
@@ -40,14 +45,14 @@ def _live(path: Path) -> Checkpoint:
     raise UserError(f'weights="live" needs a .ckpt file or a run folder that has one, and {path} is neither.')
 
 
-def _describe(name: str) -> Checkpoint:
+def _describe(name: str, target: str | None) -> Checkpoint:
     path = Path(name).expanduser()
     if path.name in ("model.safetensors", "config.json") and path.is_file():
-        return read_folder(str(path.parent))
+        return read_folder(str(path.parent), target)
     if path.is_file() or is_sharded(path):
         return read_ckpt(path)
     if (path / "config.json").is_file():
-        return read_folder(str(path))
+        return read_folder(str(path), target)
     exported = path / "model" / "config.json"
     if exported.is_file() and not _trained_on(path, exported):
         return read_folder(str(exported.parent))
@@ -63,7 +68,7 @@ def _describe(name: str) -> Checkpoint:
         or not looks_like_hub_id(name)
     ):
         raise UserError(f"checkpoint={name}: there is no such file or folder.")
-    return read_folder(name)
+    return read_folder(name, target)
 
 
 def _trained_on(run: Path, exported: Path) -> bool:

@@ -101,6 +101,8 @@ class ModelOverrides(Settings):
         self.refuse_contradictions({"time_conditioning": takes_time}, source, "time_conditioning")
         trained, length = OBJECTIVES[config.algo], self.length or config.length
         algo, asked = self.algo or config.algo, self.block_size
+        if config.target is not None:  # The block size is the drafter's.
+            config, asked = replace(config, draft_block=asked or config.draft_block), None
         if (
             self.algo is None
             and config.one_block

@@ -72,6 +72,7 @@ training:
   compile: auto
   activation_checkpointing: false
   prompt_dropout: 0.0  # For sampling.guidance.
+  target_cache_gb: auto  # For a drafter: disk space for the target's states. 16 on a CPU, 0 on a GPU.
   time_budget: null  # Seconds. It lowers trainer.max_steps to what fits.
 
 validation:
@@ -110,7 +111,7 @@ chat:
   system: null
 
 export:
-  format: transformers  # transformers, sdar, nemotron, bd3lm
+  format: transformers  # transformers, sdar, nemotron, bd3lm, dflash
   dtype: float32  # float32, bfloat16
 
 report:

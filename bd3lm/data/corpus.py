@@ -64,23 +64,23 @@ class Corpus:
         check_ids: bool = True,
     ) -> None:
         self.cache_dir = Path(cache_dir or cache_home()).expanduser().absolute()
-        self._train, self._valid = train, valid
+        self.train, self.valid = train, valid
         # A resumed run may go on with another cache. This gets the folder of each version.
         self.other_cache: Callable[[Callable[[int], Path]], Any] = lambda folder_of: None
         self.valid_fraction, self.keep_overlap, self.check_ids = valid_fraction, keep_overlap, check_ids
 
     @property
     def _training_source(self) -> Source:
-        if self._train is None:
+        if self.train is None:
             raise UserError("data.train is not set: name the text to train on.")
-        return self._train
+        return self.train
 
     def tokenizer(self, name: str, vocab_size: int) -> Tokenizer:
         """Return the tokenizer called `name`. `bpe` is trained on the start of the training documents."""
         if name not in TRAINED:
             return Tokenizer.load(name)
         source = self._training_source
-        held_out_below = int(self.valid_fraction * 2**64) if self._valid is None else 0
+        held_out_below = int(self.valid_fraction * 2**64) if self.valid is None else 0
 
         def documents() -> Iterator[Document]:
             for document in source.documents():
@@ -107,14 +107,14 @@ class Corpus:
     def splits(self, encoder: Encoder, record: TrainingRecord = NO_RECORD) -> tuple[TokenStore, TokenStore]:
         """Return the training and validation stores, for a model that has trained on what `record` holds."""
         train = self._store(self._training_source, encoder)
-        if self._valid is None:
+        if self.valid is None:
             return split(train, self.valid_fraction, encoder.tokenizer, record, self.keep_overlap)
-        valid = self._store(self._valid, encoder)
+        valid = self._store(self.valid, encoder)
         keeps_overlap = self.keep_overlap or valid.folder == train.folder
         return (train if keeps_overlap else without(train, valid)), valid
 
     def validation(self, encoder: Encoder, record: TrainingRecord = NO_RECORD) -> TokenStore:
-        return self.splits(encoder, record)[1] if self._valid is None else self._store(self._valid, encoder)
+        return self.splits(encoder, record)[1] if self.valid is None else self._store(self.valid, encoder)
 
     def _store(self, source: Source, encoder: Encoder) -> TokenStore:
         def build(folder: Path) -> None:

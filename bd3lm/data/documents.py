@@ -46,6 +46,7 @@ class Document(NamedTuple):
         notes: what was dropped or changed on the way, each as the plural that follows a count in a warning.
             A document with notes and no content has been skipped for those reasons.
         shared_hash: for the branches of one conversation tree, which are held out together.
+        encoded: its ids, if a model has written it and they are known.
     """
 
     text: str = ""
@@ -54,6 +55,7 @@ class Document(NamedTuple):
     ids: Ids | None = None
     notes: Sequence[str] = ()
     shared_hash: int | None = None
+    encoded: "Part | None" = None
 
     def texts(self) -> list[str]:
         if self.conversation is None:

@@ -82,6 +82,9 @@ class Encoder:
     def items(self, document: Document) -> Iterable[Text | Part]:
         if document.notes:
             self.notes.update(document.notes)
+        if document.encoded is not None:
+            self.passages.add(document.hash(), document)
+            return [document.encoded]
         if document.ids is not None:
             self.has_ids = True
             return self._ids(document.ids)

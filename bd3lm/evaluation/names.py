@@ -4,6 +4,7 @@ _TITLES = {
     "val_nelbo": "Validation NELBO",
     "val_ppl": "Validation perplexity",
     "val_reward": "Validation reward",
+    "val_acceptance_length": "Validation acceptance length",
     "rl.estimator": "Estimator",
     "nelbo": "NELBO",
     "nll": "NLL",

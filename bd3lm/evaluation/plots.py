@@ -25,6 +25,7 @@ _REAL = "Real text"
 CURVES = {
     "loss": ("train_loss", "val_nelbo", "Nats per token", "Training loss (thin) and validation NELBO (dots)"),
     "reward": ("train_reward", "val_reward", "Reward", "Rollouts (thin) and greedy validation (dots)"),
+    "acceptance": ("val_acceptance_length", "val_acceptance_length", "Acceptance length", "Validation"),
 }
 Curves = dict[str, dict[int, float]]
 

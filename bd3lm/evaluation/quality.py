@@ -37,8 +37,10 @@ def sampling_metrics(samples: Sequence[Sample], given: int = 0) -> dict[str, flo
     """Measure samples, of whose tokens templates have `given` so many."""
     generated = sum(len(sample.token_ids) for sample in samples) - given
     attempts = sum(sample.attempts for sample in samples)
+    accepted = [count for sample in samples for count in sample.accepted]
     return {
         "tokens_per_nfe": generated / sum(sample.nfe for sample in samples),
+        **({"acceptance_length": 1 + sum(accepted) / len(accepted)} if accepted else {}),
         **diversity([sample.token_ids for sample in samples]),
         "median_length": float(np.median([len(sample.token_ids) for sample in samples])),
         "max_length": max(len(sample.token_ids) for sample in samples),

@@ -27,12 +27,13 @@ from bd3lm.evaluation.results import CONTENTS, Run, differing_keys
 from bd3lm.evaluation.summary import Line, Summary, is_one_data_set, resolved_differently, summarise
 from bd3lm.storage import atomic, write_text
 
-_HEADLINE = ("val_reward", "gen_ppl", "nelbo", "val_nelbo", "entropy")
+_HEADLINE = ("val_reward", "val_acceptance_length", "gen_ppl", "nelbo", "val_nelbo", "entropy")
 _SHOWN = (
     *(
         "step",
         "val_reward_start",
         "val_reward",
+        "val_acceptance_length",
         "val_nelbo",
         "val_ar_nll",
         "nelbo",
@@ -52,6 +53,7 @@ _SHOWN = (
         "reference_gen_ppl",
         "reference_entropy",
         "reference_repetition",
+        "acceptance_length",
         "tokens_per_nfe",
         "tokens_per_second",
     ),
@@ -65,6 +67,7 @@ _PRINTED = (
     ("ppl", "val_ppl"),
     ("gen_ppl",),
     ("entropy",),
+    ("acceptance_length", "val_acceptance_length"),
     ("tokens_per_nfe",),
 )
 _COMPARABLE = {

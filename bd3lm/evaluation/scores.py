@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 def ratio_stderr(sums: np.ndarray, counts: np.ndarray) -> float | None:
     """Return the standard error of sum(sums) / sum(counts), with the items as independent draws."""
     n, residuals = len(sums), sums - counts * (sums.sum() / counts.sum())
-    return math.sqrt(n / (n - 1) * (residuals**2).sum()) / int(counts.sum()) if n > 1 else None
+    return math.sqrt(n / (n - 1) * (residuals**2).sum()) / float(counts.sum()) if n > 1 else None
 
 
 def perplexity(nats: float) -> float:

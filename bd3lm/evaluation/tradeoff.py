@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from bd3lm.diffusion.objectives.bd3lm import build_objective
+from bd3lm.diffusion.objectives.dflash import drafts_per_block
 from bd3lm.diffusion.processes.base import is_absorbing
 from bd3lm.errors import UserError
 from bd3lm.models.config import ModelConfig
@@ -36,6 +36,10 @@ def _sweeps(config: ModelConfig) -> Iterator[tuple[str, dict[str, Any], str, Seq
     size, absorbing = config.maskable, is_absorbing(config)
     drafts = [depth for depth in (1, 2, 3, 7, 15) if depth < size][-3:]
     yield "ar", {"reveal": "ar"}, "", [None]
+    if config.target is not None:
+        most = drafts_per_block(config)
+        yield "drafter", {"reveal": "drafter"}, "draft_length", [*(n for n in (1, 3, 7) if n < most), most]
+        return
     yield "self_speculative", {"reveal": "self_speculative", "one_pass": True}, "draft_length", drafts
     yield (
         "self_speculative, two passes",
@@ -43,7 +47,7 @@ def _sweeps(config: ModelConfig) -> Iterator[tuple[str, dict[str, Any], str, Seq
         "draft_length",
         drafts,
     )
-    if build_objective(config).base_is_frozen or not config.has_noise:  # A drafter's own text is of no use.
+    if config.base_is_frozen or not config.has_noise:  # A drafter's own text is of no use.
         return
     yield "first-hitting", {"reveal": "bd3lm"}, "", ([None] if absorbing else [])
     steps = sorted({max(size // share, 1) for share in (1, 2, 4)} | ({4 * size} if not absorbing else set()))

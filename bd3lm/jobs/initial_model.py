@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import torch
 from pydantic import Field
 
+from bd3lm.checkpoints import targets
 from bd3lm.checkpoints.adapters import causal
 from bd3lm.checkpoints.checkpoint import Checkpoint
 from bd3lm.checkpoints.history import History
@@ -25,6 +26,7 @@ from bd3lm.errors import UserError
 from bd3lm.jobs.job import Job
 from bd3lm.model import Model, find_frozen
 from bd3lm.models.attention.backends import Backend, Task, choose_backend
+from bd3lm.models.backbones.base import BACKBONES
 from bd3lm.models.config import ModelConfig
 from bd3lm.models.lora import LoRA
 from bd3lm.models.network import Network
@@ -32,6 +34,8 @@ from bd3lm.models.weights import WeightLoader
 from bd3lm.settings import AutoFlag, Name, Seed, Settings, checked
 
 log = logging.getLogger(__name__)
+
+_ON_CAUSAL_LM = "pretrained", "drafter"
 
 
 class ModelSource(Settings):
@@ -60,11 +64,11 @@ class ModelSource(Settings):
             checked("data.vocab_size", self.vocab_size, Annotated[int, Field(ge=257, le=2**20)])
         if self.checkpoint == "":
             raise UserError("This run needs checkpoint= to name a model folder, a run or a .ckpt.")
-        if self.name_or_path is not None and (self.name != "pretrained" or self.checkpoint is not None):
-            raise UserError("model.name_or_path goes with model=pretrained, and without checkpoint=.")
-        if self.name == "pretrained" and self.name_or_path is None and self.checkpoint is None:
+        if self.checkpoint is None and self.name_or_path is not None and self.name not in _ON_CAUSAL_LM:
+            raise UserError("model.name_or_path goes with model=pretrained or model=drafter.")
+        if self.checkpoint is None and self.name_or_path is None and self.name in _ON_CAUSAL_LM:
             raise UserError(
-                "model=pretrained needs model.name_or_path: a transformers model's Hub id or folder."
+                f"model={self.name} needs model.name_or_path: a transformers model's Hub id or folder."
             )
 
 
@@ -130,7 +134,7 @@ class InitialModel:
 
     def unused(self) -> dict[str, str]:
         config, unused = self.config, {}
-        if OBJECTIVES[config.algo].resolve_block_size(-1, config.length) != -1:
+        if OBJECTIVES[config.algo].resolve_block_size(-1, config.length) != -1 and not config.draft_block:
             unused["block_size"] = f"algo={config.algo} has blocks of {config.block_size}"
         if self.tokenizer is not None or self.source.tokenizer != "bpe":
             unused["data.vocab_size"] = "no tokenizer is trained"
@@ -207,6 +211,7 @@ def initial_model(job: Job, learns: bool, has_prompts: bool) -> InitialModel:
         checkpoint = newest_run(Path("outputs"))
         log.info("Using the newest run: checkpoint=%s", checkpoint)
     start = source.checkpoint or source.name_or_path
+    target = source.name_or_path if source.checkpoint else None
     if learns and start and not Path(start).expanduser().exists():
         state = read_metadata(job.folder / "checkpoints")
         # A run that has saved no longer needs its starting weights.
@@ -214,12 +219,21 @@ def initial_model(job: Job, learns: bool, has_prompts: bool) -> InitialModel:
             checkpoint = (latest_state(job.folder / "checkpoints") or (start,))[0]
     saved = converted = tokenizer = None
     if checkpoint is not None:
-        saved, tokenizer = find(checkpoint, None if source.tokenizer == "bpe" else source.tokenizer)
+        saved, tokenizer = find(
+            checkpoint, None if source.tokenizer == "bpe" else source.tokenizer, target=target
+        )
+        if saved.config.target is not None:
+            explicit = _for_saved_drafter(job, explicit, saved)
         if saved.config.foreign and learns and explicit.length is None:  # As when a causal LM is converted.
             size = explicit.block_size or (1 if saved.config.one_block else saved.config.block_size)
             wanted = min(settings.length or saved.config.length, saved.config.length)
             explicit = explicit.model_copy(update={"length": wanted + -wanted % size})
         config = explicit.applied(saved, settings.block_size or 4, learns)
+    elif source.name_or_path is not None and source.name == "drafter":
+        if not learns:
+            raise UserError(f"A new drafter has learned nothing. mode={job.mode} needs its checkpoint=.")
+        converted = _new_drafter(source.name_or_path, settings, explicit)
+        config, tokenizer = converted.config, converted.resolve_tokenizer(source.tokenizer)
     elif source.name_or_path is not None:
         converted = _converted(source.name_or_path, settings, explicit)
         config, tokenizer = converted.config, converted.resolve_tokenizer(source.tokenizer)
@@ -270,3 +284,23 @@ def _converted(name: str, settings: ModelOverrides, explicit: ModelOverrides) ->
     explicit.refuse_contradictions(facts, name, *SIZES[:3])
     facts["length"] = explicit.length or min(settings.length or facts["length"], facts["length"])
     return causal.converted(name, _new(settings, **facts))
+
+
+def _new_drafter(name: str, settings: ModelOverrides, explicit: ModelOverrides) -> Checkpoint:
+    target = targets.find_target(name)
+    explicit.refuse_contradictions(vars(target.config), name, *SIZES[:3])
+    values = {key: getattr(settings, key) for key in ("algo", "algo_options", "length", "dropout", "process")}
+    values |= {"chat": settings.chat} if isinstance(settings.chat, bool) else {}
+    options = BACKBONES.options("drafter", settings.backbone_options)
+    config = targets.drafter_config(target, options.drafter, settings.block_size or 0, **values)
+    return replace(target, config=config, fresh=(targets.DRAFTER,))
+
+
+def _for_saved_drafter(job: Job, explicit: ModelOverrides, saved: Checkpoint) -> ModelOverrides:
+    """A drafter keeps its shape and its loss. The keys that `model=drafter` brings do not change them."""
+    own, asked = saved.config.backbone_options["drafter"], explicit.backbone_options.get("drafter", {})
+    for name in job.explicit_names("model.drafter"):
+        if name in asked and asked[name] != own.get(name):
+            raise UserError(f"model.drafter.{name}={asked[name]} contradicts {saved.path}. Leave it out.")
+    typed = {name: value for name, value in explicit.algo_options.items() if f"algo.{name}" in job.overrides}
+    return explicit.model_copy(update={"backbone_options": {}, "algo_options": typed})

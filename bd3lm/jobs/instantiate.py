@@ -7,7 +7,6 @@ import lightning
 import torch
 from hydra.errors import InstantiationException
 
-from bd3lm.diffusion.objectives.bd3lm import build_objective
 from bd3lm.errors import UserError, first_line
 from bd3lm.jobs import keys
 from bd3lm.jobs.compose import rate_in_mode
@@ -69,7 +68,7 @@ def take_optimizer_for(job: Job, config: ModelConfig) -> None:
     optim = job.config["optim"]
     if BACKBONES[config.backbone].pretrained:
         # As in model/pretrained.yaml.
-        rates = dict.fromkeys(rates, 1e-3 if build_objective(config).base_is_frozen else 1e-4)
+        rates = dict.fromkeys(rates, 1e-3 if config.base_is_frozen else 1e-4)
         if "optim._target_" not in job.explicit_keys:
             adamw = {key.removeprefix("optim."): value for key, value in keys.packaged("optim/adamw").items()}
             typed = {name: value for name, value in optim.items() if f"optim.{name}" in job.explicit_keys}

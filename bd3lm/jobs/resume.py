@@ -192,7 +192,8 @@ def take_data_of_run(job: Job) -> None:
     if config["checkpoint"] is None and job.mode in TRAINING_MODES:
         raise UserError("data=run needs checkpoint= to name the run.")
     checkpoint = config["checkpoint"] or newest_run(Path("outputs"))
-    history = find(checkpoint, None if (name := config["data"]["tokenizer"]) == "bpe" else name)[0].history
+    tokenizer = None if config["data"]["tokenizer"] == "bpe" else config["data"]["tokenizer"]
+    history = find(checkpoint, tokenizer, target=config["model"]["name_or_path"])[0].history
     if not history.config and is_asked:
         raise UserError(f"data=run: {checkpoint} has no record of its data. Name the data instead.")
     if not history.config:

@@ -26,7 +26,7 @@ class _Recorder:
 @torch.random.fork_rng(devices=[])
 def check_backbone(config: ModelConfig) -> None:
     kind, name = BACKBONES[config.backbone], f"model.backbone={config.backbone}"
-    if kind.__module__ in ("bd3lm.models.backbones.dit", "bd3lm.models.backbones.pretrained"):
+    if kind.__module__ in [f"bd3lm.models.backbones.{ours}" for ours in ("dit", "pretrained", "drafter")]:
         return
     backbone, again = kind.build(config).eval(), dict(kind.build(config).named_buffers())
     for key, buffer in backbone.named_buffers():

@@ -29,6 +29,22 @@ class Drafter:
 
 
 @with_config(extra="forbid")
+@dataclass(frozen=True)
+class Target:
+    """The causal LM that a DFlash drafter serves. No checkpoint holds its weights.
+
+    Attributes:
+        name: its Hub id, or the absolute path of its folder.
+        checksum: tells its weights from those of other models of the same shape.
+        context: how many tokens it sees.
+    """
+
+    name: str
+    checksum: str
+    context: Count
+
+
+@with_config(extra="forbid")
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     """The architecture, and how the model was trained. Each part stands here by its name and options.
@@ -43,6 +59,9 @@ class ModelConfig:
             model of one block then sees only as many masks as tokens are asked for, and not a whole row.
         sampler: `sampling.*` keys that the model comes with.
         foreign: another group trained it last, on rows of which we know nothing.
+        drafter: the adapters of `model.lora.noisy_only`.
+        target, draft_block: under `model=drafter`, the frozen model and the drafter's block size. The other
+            fields describe the target, which is an AR model.
         prompt_dropout: the share of prompts that training replaced with masks.
         chat: whether prompts go through the chat template.
         parse_special: whether the spelling of a special token in a text is that token.
@@ -71,6 +90,8 @@ class ModelConfig:
     sampler: dict[SamplerKey, Any] = field(default_factory=dict)
     foreign: bool = False
     drafter: Drafter | None = None
+    target: Target | None = None
+    draft_block: Natural = 0
     time_conditioning: bool = False
     process: str = "masked"
     process_options: dict[str, Any] = field(default_factory=dict)
@@ -142,9 +163,15 @@ class ModelConfig:
         """Whether the backbone reads `mask_rate`: as its time, or to tell noisy tokens from clean ones."""
         return self.time_conditioning or self.drafter is not None
 
+    @property
+    def base_is_frozen(self) -> bool:
+        """Whether only a drafter is trained. The model that it serves keeps its weights and its settings."""
+        return self.drafter is not None or self.target is not None
+
     def causal(self) -> "ModelConfig":
         """Describe the clean stream of a model that `is_causal` as an AR model of its own."""
-        length = self.drafter.context if self.drafter else self.length
+        frozen = self.drafter or self.target
+        length = frozen.context if frozen else self.length
         parts: dict[str, Any] = {"algo": "ar", "algo_options": {}, "process": "masked", "process_options": {}}
         return replace(self, block_size=1, shifted=True, length=length, time_conditioning=False, **parts)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from bd3lm.models.attention.sdpa import sdpa
 from bd3lm.models.attention_mask import CLEAN, NOISY, TokenCoords
+from bd3lm.models.fast.layers import is_cpu_bfloat16
 
 
 class Cache(Protocol):
@@ -24,8 +25,9 @@ class KVCache:
     """
 
     def __init__(self, backbone: Any, batch_size: int, device: torch.device, dtype: torch.dtype) -> None:
-        empty = torch.zeros(batch_size, backbone.kv_heads, 0, backbone.head_dim, device=device, dtype=dtype)
-        self.keys, self.values = ([empty for _ in backbone.layers] for _ in range(2))
+        shapes = [(batch_size, heads, 0, dim) for heads, dim in backbone.cache_shapes()]
+        self.keys = [torch.zeros(shape, device=device, dtype=dtype) for shape in shapes]
+        self.values = self.keys.copy()
         self.capacity = 0
 
     def grow(self, capacity: int) -> None:
@@ -73,7 +75,7 @@ class DecodeCache:
 
 @dataclass(frozen=True)
 class CleanStreamCache:
-    """For scoring: it keeps the first pass, which is the clean one, and puts it before each later pass."""
+    """Keeps the first pass, which is the clean one, and puts it before each later pass."""
 
     layers: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
@@ -122,9 +124,20 @@ class DecodeSDPA:
     n_outputs: int
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
-        if (groups := q.shape[1] // k.shape[1]) == 1:
-            return sdpa(q, k, v, self.mask, scale).transpose(1, 2)
         # The heads that share a key run as one longer head, so that the keys are never copied.
-        folded = q.unflatten(1, (-1, groups)).flatten(2, 3)
-        out = sdpa(folded, k, v, self.mask.repeat(1, 1, groups, 1), scale)
-        return out.unflatten(2, (groups, -1)).permute(0, 3, 1, 2, 4).flatten(2, 3)
+        rows, heads, width, dim = q.shape
+        groups, mask = heads // k.shape[1], self.mask
+        if groups > 1 and width > 1:
+            mask = mask.repeat(1, 1, groups, 1)
+        folded = q.reshape(rows, k.shape[1], groups * width, dim)
+        if prefers_products(k) and k.is_contiguous():
+            scores = torch.add(mask.float(), folded @ k.mT, alpha=scale or dim**-0.5)
+            out = scores.softmax(-1).to(v.dtype) @ v
+        else:
+            out = sdpa(folded, k, v, mask, scale)
+        return out.reshape(rows, heads, width, dim).transpose(1, 2)
+
+
+def prefers_products(keys: Tensor) -> bool:
+    """For a large batch in bfloat16 on a CPU, two products over the whole cache take half of SDPA's time."""
+    return keys.shape[0] >= 32 and is_cpu_bfloat16(keys)

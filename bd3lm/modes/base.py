@@ -58,12 +58,16 @@ class Mode(ABC):
     @classmethod
     def main(cls, job: Job) -> None:
         mode = cls(job)
-        initial = initial_model(
-            job, cls.learns, has_prompts=mode.data is not None and mode.data.prompt_field is not None
-        )
-        mode.adapt(job, initial)
-        job.warn_of_unused(initial.unused() | mode.check(initial))
-        mode.run(initial, job.folder)
+        mode.start(job, mode.initial_model(job))
+
+    def initial_model(self, job: Job) -> InitialModel:
+        has_prompts = self.data is not None and self.data.prompt_field is not None
+        return initial_model(job, self.learns, has_prompts)
+
+    def start(self, job: Job, initial: InitialModel) -> None:
+        self.adapt(job, initial)
+        job.warn_of_unused(initial.unused() | self.check(initial))
+        self.run(initial, job.folder)
 
     def adapt(self, job: Job, initial: InitialModel) -> None:  # noqa: B027
         """Optional: fit the defaults to the model, now that it is known."""
@@ -121,6 +125,7 @@ class Mode(ABC):
             shaping += ["separator", "row_specials"]
         return {
             **{key: getattr(initial.config, key) for key in shaping},
+            "block_size": initial.config.draft_block or initial.config.block_size,
             "tokenizer_hash": initial.tokenizer.fingerprint(),
             "seed": initial.source.seed,
             "device": self.device.type,

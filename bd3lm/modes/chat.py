@@ -101,11 +101,9 @@ class ChatMode(SampleMode):
 
     def _answer(self, model: Model, history: list[dict[str, str]], seed: int, number: int) -> str:
         requests = make_requests(self.sampling, model.config, model.tokenizer, [history])
-        if len(requests[0].prefix) >= model.config.length:
-            log.warning(
-                "The conversation is past model.length=%d, so its start is not seen.", model.config.length
-            )
         engine, sequence = Engine(model, self.sampling), Sequence(0, requests[0], seed + (number << 32))
+        if len(requests[0].prefix) >= (context := engine.config.length):
+            log.warning("The conversation is past model.length=%d, so its start is not seen.", context)
         engine.warn_about(requests)
         live = Live(console=console, transient=True, auto_refresh=False) if console.is_terminal else None
         try:

@@ -9,7 +9,7 @@ from typing import Literal
 
 import torch
 
-from bd3lm.checkpoints.exports import causal, published, served
+from bd3lm.checkpoints.exports import causal, dflash, published, served
 from bd3lm.checkpoints.exports.card import model_card
 from bd3lm.checkpoints.folder import OWN_FILES
 from bd3lm.checkpoints.tensors import WEIGHTS
@@ -23,7 +23,13 @@ log = logging.getLogger(__name__)
 
 _LAYOUTS = {
     kind.name: kind
-    for kind in (causal.Transformers, served.SDARFormat, served.NemotronFormat, published.Published)
+    for kind in (
+        causal.Transformers,
+        served.SDARFormat,
+        served.NemotronFormat,
+        published.Published,
+        dflash.DFlashFormat,
+    )
 }
 _OWN_FILES = {
     "README.md",
@@ -51,7 +57,7 @@ def _keep_replaced_texts(run: Path, new: Path) -> None:
 class Export(Settings):
     section = "export"
 
-    format: Literal["transformers", "sdar", "nemotron", "bd3lm"]
+    format: Literal["transformers", "sdar", "nemotron", "bd3lm", "dflash"]
     dtype: Literal["float32", "bfloat16"]
 
 

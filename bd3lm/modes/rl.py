@@ -10,7 +10,6 @@ import torch
 
 from bd3lm.data.sources import DataSettings
 from bd3lm.diffusion.compatibility import needs_time
-from bd3lm.diffusion.objectives.bd3lm import build_objective
 from bd3lm.diffusion.objectives.grpo import GRPO, GRPOSettings
 from bd3lm.errors import UserError
 from bd3lm.jobs.initial_model import InitialModel
@@ -76,14 +75,16 @@ class RLMode(TrainMode):
             "prompt": "?",
             "prompts_file": None,
         }
-        sampling = self._asked.model_copy(update=changes).with_model_defaults(config, [*explicit, "reveal"])
+        sampling = self._asked.model_copy(update=changes).with_model_defaults(
+            config, None, [*explicit, "reveal"]
+        )
         length = sampling.max_new_tokens or min(256, config.length // 2)
         ends = True if sampling.var_length == "auto" else sampling.var_length
         return sampling.model_copy(update={"max_new_tokens": length, "var_length": ends})
 
     def check(self, initial: InitialModel) -> dict[str, str]:
         config, sampling = initial.config, self._rollouts(initial)
-        if build_objective(config).base_is_frozen:
+        if config.base_is_frozen:
             raise UserError("A drafter's model is frozen, so mode=rl has nothing to train.")
         if not sampling.temperature:
             raise UserError(

@@ -73,9 +73,9 @@ class SampleMode(Mode):
 
     def check(self, initial: InitialModel) -> dict[str, str]:
         config = initial.config
-        self.sampling = self._asked.with_model_defaults(config, self._explicit_keys).for_count(
-            len(self.prompts)
-        )
+        self.sampling = self._asked.with_model_defaults(
+            config, initial.tokenizer, self._explicit_keys
+        ).for_count(len(self.prompts))
         rule = self.sampling.rule_for(config, self.device)
         initial.check_attention("decoding", rule.pattern_for(config), self.device, self.dtype)
         if initial.tokenizer is not None:
@@ -142,9 +142,8 @@ class SampleMode(Mode):
 
     def announce_defaults(self, initial: InitialModel) -> None:
         now, asked = (dict(each) | each.options for each in (self.sampling, self._asked))
-        if changed := [
-            f"sampling.{key}={now[key]}" for key in initial.config.sampler if now.get(key) != asked.get(key)
-        ]:
+        keys = dict.fromkeys([*initial.config.sampler, "temperature", "top_k"])
+        if changed := [f"sampling.{key}={now[key]}" for key in keys if now.get(key) != asked.get(key)]:
             log.info("This model comes with %s.", " ".join(changed).replace(".reveal", "").lower())
 
     def n_given(self, model: Model, requests: list[Request], samples: dict[int, Sample]) -> int:

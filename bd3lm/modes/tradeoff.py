@@ -15,7 +15,15 @@ from bd3lm.samplers.requests import make_requests
 from bd3lm.storage import atomic, write_jsonl, write_metrics, write_text
 from bd3lm.terminal import progress_bar, say
 
-_COLUMNS = ("tokens_per_nfe", "tokens_per_second", "gen_ppl", "mauve", "entropy", "repetition")
+_COLUMNS = (
+    "tokens_per_nfe",
+    "acceptance_length",
+    "tokens_per_second",
+    "gen_ppl",
+    "mauve",
+    "entropy",
+    "repetition",
+)
 
 
 class TradeoffMode(SampleMode):
@@ -59,7 +67,10 @@ class TradeoffMode(SampleMode):
         if judge and held_out:
             record |= judge.of_real_text(model.tokenizer, results[0][0], held_out)
         write_metrics(folder, {"samplers": lines} | record | self.lineage(initial) | self.provenance(initial))
-        write_text(folder / "tradeoff.csv", tables.as_csv([lines[0], *(line.values() for line in lines)]))
+        header = list(dict.fromkeys(key for line in lines for key in line))
+        write_text(
+            folder / "tradeoff.csv", tables.as_csv([header, *(map(line.get, header) for line in lines)])
+        )
         write_jsonl(folder / "samples.jsonl", texts)
         captions = {
             "tokens_per_nfe": ("± one standard error" if judge else ""),

@@ -19,6 +19,7 @@ from bd3lm.checkpoints.record_file import record_of_state
 from bd3lm.checkpoints.training_state import describe_state, export, latest_state, read_metadata
 from bd3lm.data.sources import DataSettings
 from bd3lm.data.statistics import entropy_floors, is_alphabet, sample_stream, token_entropy
+from bd3lm.data.token_store import TokenStore
 from bd3lm.diffusion.compatibility import with_noise
 from bd3lm.diffusion.likelihood import nelbo_is_bound
 from bd3lm.diffusion.noise.base import build_noise
@@ -86,7 +87,7 @@ class TrainMode(Mode):
             "training", "blocks" if has_second_stream else config.pattern, self.device, self.dtype
         )
         self.training.lora.check(config)
-        if self.prompt_dropout and build_objective(config).base_is_frozen:
+        if self.prompt_dropout and config.base_is_frozen:
             raise UserError(
                 "A drafter learns from a model that stays as it is: unset training.prompt_dropout."
             )
@@ -154,22 +155,9 @@ class TrainMode(Mode):
         record = record.with_documents(train)
         seen = seen_in_training(record, record.has_seen(valid))
         initial = initial.for_prompts() if train.has_prompts else initial
-        stream = sample_stream(train, tokenizer.eos_id)
-        config = replace(
-            initial.config, entropy_floors=entropy_floors(stream), alphabet=is_alphabet(stream, tokenizer)
-        )
-        if self.prompt_dropout and not train.has_prompts:
-            raise UserError(
-                "training.prompt_dropout needs data with prompts: conversations, or data.prompt_field."
-            )
-        # A frozen model is asked as it was before.
-        if not (build_objective(config).base_is_frozen and initial.saved):
-            chat, config = train.meta["chat"], replace(config, prompt_dropout=self.prompt_dropout)
-            config = replace(config, chat=chat, foreign=False)
-            if config.sampler and not chat:  # Our rows begin with BOS.
-                config = replace(config, sampler=config.sampler | {"inject_bos": True})
-        initial = replace(initial, config=with_noise(config, *self.noise, train.has_prompts))
-        rows, unigram = packed(train, initial, show=True), token_entropy(stream)
+        initial = self.fitted_to_data(initial, train)
+        config, rows = initial.config, packed(train, initial, show=True)
+        unigram = token_entropy(sample_stream(train, tokenizer.eos_id))
         cut = int((train.index["length"] + 2 > config.length).sum())
         log.info(
             f"Data: {len(train):,} documents and {len(valid):,} held out; {rows.counts.sum():,} tokens in "
@@ -187,9 +175,33 @@ class TrainMode(Mode):
             identity=hashes | self.identity(initial),
             provenance=self.provenance(initial),
         )
-        self.training.fit(task)
+        self.fit(task)
         metrics = {"unigram_entropy": unigram, "packing_efficiency": rows.efficiency}
         self.finish(initial, folder, seen | metrics | hashes)
+
+    def fitted_to_data(self, initial: InitialModel, train: TokenStore) -> InitialModel:
+        """Note in the model's config what it is about to learn from, and choose the noise for that."""
+        assert initial.tokenizer is not None
+        stream = sample_stream(train, initial.tokenizer.eos_id)
+        config = replace(
+            initial.config,
+            entropy_floors=entropy_floors(stream),
+            alphabet=is_alphabet(stream, initial.tokenizer),
+        )
+        if self.prompt_dropout and not train.has_prompts:
+            raise UserError(
+                "training.prompt_dropout needs data with prompts: conversations, or data.prompt_field."
+            )
+        # A frozen model is asked as it was before.
+        if not (config.base_is_frozen and initial.saved):
+            chat, config = train.meta["chat"], replace(config, prompt_dropout=self.prompt_dropout)
+            config = replace(config, chat=chat, foreign=False)
+            if config.sampler and not chat:  # Our rows begin with BOS.
+                config = replace(config, sampler=config.sampler | {"inject_bos": True})
+        return replace(initial, config=with_noise(config, *self.noise, train.has_prompts))
+
+    def fit(self, task: Task) -> None:
+        self.training.fit(task)
 
     def finish(self, initial: InitialModel, folder: Path, metrics: dict[str, Any]) -> None:
         """Export the model from the last checkpoint, so that a job that was killed here can finish later."""
@@ -207,7 +219,7 @@ class TrainMode(Mode):
         if state["lora"]:
             write_adapter(state, folder / "adapter")
         export(state, path, folder / "model")
-        kind = "reward" if "val_reward" in metrics else "loss"
+        kind = {"val_reward": "reward", "val_acceptance_length": "acceptance"}.get(self.main_metric, "loss")
         with atomic(folder / f"{kind}.png") as scratch:
             scratch.write_bytes(image(curves_plot({"": [read_curves(folder, kind)]}, kind)))
         bounds = "val_nelbo val_ppl" if nelbo_is_bound(initial.config) and kind == "loss" else ""
@@ -223,7 +235,7 @@ class TrainMode(Mode):
 
     def conclude(self, initial: InitialModel, metrics: dict[str, Any]) -> None:
         log.info("val_nelbo %(val_nelbo).4f, against a unigram entropy of %(unigram_entropy).4f.", metrics)
-        if build_objective(initial.config).base_is_frozen:
+        if initial.config.base_is_frozen:
             log.info("That is the drafter's alone. mode=tradeoff shows how much faster it makes the model.")
 
 
@@ -243,4 +255,11 @@ def _log_results(logs: Loggers, folder: Path, step: int) -> None:
         logs.texts("sample/texts", [sample["prompt"] + sample["text"] for sample in samples], step)
 
 
-main = TrainMode.main
+def main(job: Job) -> None:
+    from bd3lm.modes.train_drafter import DrafterMode  # It derives from `TrainMode`.
+
+    mode = DrafterMode(job) if job.config["model"]["name"] == "drafter" else TrainMode(job)
+    initial = mode.initial_model(job)
+    if initial.config.target is not None and not isinstance(mode, DrafterMode):  # `checkpoint=` is a drafter.
+        mode = DrafterMode(job)
+    mode.start(job, initial)

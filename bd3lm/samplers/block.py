@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bd3lm.errors import NOT_FINITE, UserError
 from bd3lm.models.head import with_mask_column
-from bd3lm.samplers.filters import draw
+from bd3lm.samplers.filters import draw, likeliest
 
 if TYPE_CHECKING:
     from bd3lm.samplers.engine import Engine
@@ -39,6 +39,7 @@ class Block:
         tokens: (rows, block size) on the device. A rule fills in its masks with `write`.
         masked: (rows, block size) on the host: the positions that the rule must fill in. Other masks stay.
         trace: every write so far.
+        rounds: for each row, its rounds of speculation: the first column, and the drafts accepted.
         largest_logits: of each pass. They are checked for NaN once, after the block.
         token_filter: the filter that all rows have, or None if theirs differ.
     """
@@ -55,6 +56,7 @@ class Block:
             tokens = np.where(masked, prior, tokens)
         self.tokens = self.send(tokens.copy())
         self.trace: list[Write] = []
+        self.rounds: list[list[tuple[int, int]]] = [[] for _ in self.sequences]
         self.largest_logits: list[Tensor] = []
         requests = [sequence.request for sequence in self.sequences]
         filters = {request.token_filter for request in requests}
@@ -144,7 +146,10 @@ class Block:
         positions, chosen = gather_marked(marked)
         wanted, no_tokens = self.send(positions), self.tokens[:, None, :0]
         logits = self.predict(wanted, chosen.sum(1) > 0, None if noisy else no_tokens, self.send(rate))
-        tokens = draw(self.filter(logits), self.send(np.take_along_axis(uniform, positions, 1)))
+        if self.token_filter and not self.token_filter.temperature:
+            tokens = likeliest(logits)
+        else:
+            tokens = draw(self.filter(logits), self.send(np.take_along_axis(uniform, positions, 1)))
         self.write(wanted, tokens, self.send(chosen))
 
     def unmask_in_order(
@@ -186,6 +191,17 @@ class Block:
                 if scores[drafts[row, count : count + 1]].isinf().any():
                     break  # A processor is not asked about a text that it has ruled out.
         return ar_logits, draft_logits
+
+    def draft_states(self) -> tuple[Any, Tensor]:
+        """Run `Denoiser.draft`. Return the backbone too, which turns its states into drafts."""
+        backbone: Any = self._engine.model.backbone
+        return backbone, backbone.draft_states(self._engine.denoiser.draft())
+
+    def count_round(self, accepted: Tensor, had_drafts: np.ndarray, first: int = 0) -> None:
+        """Note how many drafts each row has `accepted`, from column `first` on."""
+        for rounds, count, counts in zip(self.rounds, accepted.tolist(), had_drafts, strict=True):
+            if counts:
+                rounds.append((first, count))
 
     def writable_length(self) -> np.ndarray:
         """Count each row's leading masks, up to the end of its sample and of the model's context."""

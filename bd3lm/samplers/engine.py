@@ -76,7 +76,7 @@ class Engine:
         self._modules: list[nn.Module] = []
         asked = getattr(settings.parts()[0], "draft_length", "auto")
         used = getattr(self.rule, "draft_length", 0)  # With no room for a draft, another rule has taken over.
-        if isinstance(asked, int) and used < asked and model.config.has_noise:
+        if isinstance(asked, int) and used < asked and (model.config.has_noise or used):
             log.warning("sampling.draft_length=%d is cut to %d, the most that a block allows.", asked, used)
 
     def _build_denoiser(self) -> None:
@@ -139,7 +139,7 @@ class Engine:
         model = self.model
         warn_if_gaps_miss_later_text([request for request in requests if request.template], self.config)
         warn_of_lost_characters(requests, model.tokenizer)
-        model.objective.warn_before_sampling(model.tokenizer.generation_settings(), not self.config.has_noise)
+        model.objective.warn_before_sampling(model.tokenizer, not self.config.has_noise)
         if self.settings.guidance != 1 and not any(request.prompt for request in requests):
             log.warning("sampling.guidance will have no effect but on the speed: there is no prompt.")
         elif self.settings.guidance != 1 and not self.config.prompt_dropout:
@@ -219,6 +219,9 @@ class Engine:
             for piece in pieces:
                 if sequence.stop_reason is None and sequence.attempts == attempts:
                     sequence.close_block(piece, self.config.mask_id, self.model.tokenizer)
+            if sequence.attempts == attempts:  # Drafts past the sample's end do not count.
+                kept = sequence.n_final - sequence.block_start
+                sequence.accepted += [max(min(n, kept - first), 0) for first, n in block.rounds[slot]]
 
     def _schedule(self) -> None:
         """Give the slot of each ended sequence to a waiting one.

@@ -22,9 +22,9 @@ class TokenFilter:
 
     def __call__(self, logits: Tensor) -> Tensor:
         """Map logits (..., vocabulary) to probabilities."""
-        if not self.temperature:  # Of equal logits the first wins, as in transformers.
+        if not self.temperature:
             probs = torch.zeros_like(logits, dtype=torch.float64)
-            return probs.scatter_(-1, logits.max(-1, keepdim=True).indices, 1.0)
+            return probs.scatter_(-1, likeliest(logits)[..., None], 1.0)
         scaled = logits = self.keep_top_k(logits)
         if self.temperature != 1:  # From the largest down, so that it cannot overflow.
             scaled = (logits.double() - logits.amax(-1, keepdim=True)) / self.temperature
@@ -69,6 +69,13 @@ class TokenFilter:
             tied = probs == least
             dropped |= tied & (tied.cumsum(-1) > last + 1 - (ranked > least).sum(-1, keepdim=True))
         return probs.masked_fill_(dropped, 0).div_(total)
+
+
+def likeliest(logits: Tensor) -> Tensor:
+    """Return the argmax. Of equal logits the first wins, as in transformers."""
+    if _on_host(logits) and logits.dtype == torch.float32 and not torch.compiler.is_compiling():
+        return torch.as_tensor(logits.detach().numpy().argmax(-1))  # torch's own is not vectorised.
+    return logits.argmax(-1)
 
 
 def _on_host(probs: Tensor) -> bool:

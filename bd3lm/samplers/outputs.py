@@ -19,6 +19,7 @@ class Sample:
     Attributes:
         stop_reason: `length`, `eos`, `stop` or `low_entropy`. A stop string is in `token_ids` alone too.
         nfe: the forward passes that the sample took part in, prefill and failed attempts included.
+        accepted: under speculation, how many drafts were accepted in each round that checked some.
     """
 
     prompt: str
@@ -27,6 +28,7 @@ class Sample:
     stop_reason: str
     nfe: int
     attempts: int
+    accepted: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,8 @@ def to_sample(sequence: Sequence, tokenizer: Tokenizer) -> Sample:
         text = text[
             : min((text.index(stop) for stop in sequence.request.stops.strings if stop in text), default=None)
         ]
-    return Sample(sequence.request.prompt, text, ids, sequence.stop_reason, sequence.nfe, sequence.attempts)
+    counts = sequence.nfe, sequence.attempts, sequence.accepted
+    return Sample(sequence.request.prompt, text, ids, sequence.stop_reason, *counts)
 
 
 @dataclass

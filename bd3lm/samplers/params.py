@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import torch
 from pydantic import BeforeValidator, Field, PositiveFloat
 
+from bd3lm.data.tokenizer import Tokenizer
 from bd3lm.diffusion.compatibility import needs_time
 from bd3lm.diffusion.objectives.bd3lm import build_objective
 from bd3lm.diffusion.processes.base import is_absorbing
@@ -31,10 +32,11 @@ class _SamplingSection(Settings):
     config_keys: ClassVar = {"seed": "seed", "encoding": "data.encoding"}
 
     def __init__(self, /, **values: Any) -> None:
-        """None stands for the default, except that it turns the nucleus off."""
+        """None stands for the default, except that it turns the nucleus and top-k off."""
         if values.get("p_nucleus", "auto") is None:
             values["p_nucleus"] = 1.0
         unset = [name for name, value in values.items() if value is None and name in type(self).model_fields]
+        unset = [name for name in unset if name != "top_k"]
         if unknown := sorted(values.keys() - type(self).model_fields.keys()):
             if unknown[0] in EngineSettings.model_fields:
                 raise UserError(f"{unknown[0]} holds for all requests: give it to Engine.")
@@ -132,8 +134,7 @@ class EngineSettings(_SamplingSection):
         """Take the objective's own rule, unless one has been named."""
         if "reveal" in self.model_fields_set or not self.first_hitting:
             return self
-        defaults = build_objective(config).sampling_defaults({})
-        return self.model_copy(update={"reveal": defaults.get("reveal", self.reveal)})
+        return self.model_copy(update={"reveal": build_objective(config).default_rule() or self.reveal})
 
     def parts(self, absorbing: bool = True) -> tuple[RevealRule, Settings]:
         """Build the rule and the denoiser's options. Each gets every key that it declares, ours included."""
@@ -170,6 +171,8 @@ class EngineSettings(_SamplingSection):
         if self.ar_first and not config.is_causal:
             raise UserError("sampling.ar_first=true needs a model with an AR stream: algo=joint.")
         rule = rule.resolve(config)
+        if rule.backbone_inputs and not self.kv_cache:
+            raise UserError("A drafter reads the target's states from the cache: leave sampling.kv_cache on.")
         config = config.causal() if rule.causal else config
         for name in ("cuda_graph", "compile"):
             if getattr(self, name) is True and not self.uses_graphs(config, device):
@@ -224,13 +227,17 @@ class SamplerSettings(SamplingParams, EngineSettings):
         checked("sampling.num_samples", self.num_samples, Annotated[int, Field(le=MAX_LENGTH // n_prompts)])
         return self.model_copy(update={"batch_size": min(self.batch_size, self.num_samples * n_prompts)})
 
-    def with_model_defaults(self, config: ModelConfig, explicit: Collection[str]) -> "SamplerSettings":
+    def with_model_defaults(
+        self, config: ModelConfig, tokenizer: Tokenizer | None, explicit: Collection[str]
+    ) -> "SamplerSettings":
         """Take the settings that the model comes with, except for the keys that the user has set."""
         own: dict[Any, Any] = dict(config.sampler)
-        if reveal := build_objective(config).sampling_defaults({}).get("reveal"):
+        objective = build_objective(config)
+        if reveal := objective.default_rule():
             own["reveal"] = reveal
         if "reveal" in explicit or not self.first_hitting or needs_time(config):
             own = {name: value for name, value in own.items() if name in RULE_INDEPENDENT_KEYS}
+        own |= objective.sampling_defaults(tokenizer) if tokenizer else {}
         does_not_apply = {
             "max_new_tokens": self.length or self.template is not None,
             "inject_bos": not self.prompt and self.prompts_file is None,  # A text must start from something.
@@ -248,7 +255,7 @@ class SamplerSettings(SamplingParams, EngineSettings):
         """Return the keys that have no effect on this model, each with the reason."""
         rule = "first-hitting" if self.reveal == "bd3lm" and self.first_hitting else f"sampling={self.reveal}"
         unused = dict.fromkeys(self.unknown_options(is_absorbing(config)), f"{rule} does not take it")
-        if not config.has_noise and not RULES[self.reveal].causal:
+        if not (config.has_noise or config.target or RULES[self.reveal].causal):
             unused |= dict.fromkeys(
                 ["reveal", "first_hitting", *dict(self.parts()[0])], "this model has no masks"
             )

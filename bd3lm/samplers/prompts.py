@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from bd3lm.data import conversations, values
@@ -87,12 +88,9 @@ def read_prompts(path: str, encoding: str | None = None) -> list[ParsedPrompt]:
     parsed: list[ParsedPrompt] = []
     for file in source.files:
         if file_format(file) == PLAIN[0]:
-            lines = [line.removesuffix("\n") for line in TextFile(file, encoding).lines()]
-            parsed += [ParsedPrompt(line) for line in lines if line.strip()]
-            if blank := sum(not line.strip() for line in lines):
-                log.info("%s: skipped %d blank lines.", file, blank)
+            parsed += prompts_of_lines(file, encoding)
         elif file_format(file) in RECORDS:
-            parsed += _of_records(*source.records(file))
+            parsed += prompts_of_records(*source.records(file), "sampling.prompts_file")
         elif file_format(file) == ".bin":
             raise UserError(f"sampling.prompts_file: {file} holds token ids, not prompts.")
         else:
@@ -102,7 +100,15 @@ def read_prompts(path: str, encoding: str | None = None) -> list[ParsedPrompt]:
     return parsed
 
 
-def _of_records(records: Iterable[tuple[int, Any]], source: str) -> list[ParsedPrompt]:
+def prompts_of_lines(file: Path, encoding: str | None) -> list[ParsedPrompt]:
+    lines = [line.removesuffix("\n") for line in TextFile(file, encoding).lines()]
+    if blank := sum(not line.strip() for line in lines):
+        log.info("%s: skipped %d blank lines.", file, blank)
+    return [ParsedPrompt(line) for line in lines if line.strip()]
+
+
+def prompts_of_records(records: Iterable[tuple[int, Any]], source: str, title: str) -> list[ParsedPrompt]:
+    """`source` and a record's number tell where it stands. `title` names all of them in a warning."""
     parsed, column, notes = [], None, Counter[str]()
     for number, outer in records:
         where = f"{source} {number}"
@@ -119,5 +125,5 @@ def _of_records(records: Iterable[tuple[int, Any]], source: str) -> list[ParsedP
                 notes["conversations end in an answer, which is left out"] += 1
             parsed.append(found)
     for note, count in notes.items():
-        log.warning("sampling.prompts_file: %d %s.", count, note)
+        log.warning("%s: %d %s.", title, count, note)
     return parsed

@@ -71,8 +71,9 @@ class RequestBuilder:
         tokenizer: Tokenizer,
         processors: LogitsProcessor | abc.Sequence[LogitsProcessor] | None = None,
     ) -> None:
-        defaults = build_objective(config).sampling_defaults(tokenizer.generation_settings())
-        own = {name: value for name, value in defaults.items() if getattr(params, name, None) == "auto"}
+        defaults, given = build_objective(config).sampling_defaults(tokenizer), params.model_fields_set
+        own = {k: value for k, value in defaults.items() if k not in given or getattr(params, k) == "auto"}
+        self._bos_is_chosen = "inject_bos" not in own
         self.params = params = params.model_copy(update=own)
         self.config, self.tokenizer = config, tokenizer
         self.encoder = Encoder(tokenizer, config.parse_special)
@@ -96,6 +97,8 @@ class RequestBuilder:
         if plain is not None and (not config.chat or self.encoder.chat.is_rendered(plain)):
             content = plain
         text, prefix, is_turn = encode_prompt(content, config, self.encoder, params.inject_bos)
+        if not (prefix or self._bos_is_chosen):  # A text must start from something.
+            prefix = [self.tokenizer.bos_id]
         text, template = plain or text, []
         if (gaps := own_template or params.template) is not None:
             if params.constraint_key:

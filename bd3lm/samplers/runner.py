@@ -2,7 +2,7 @@
 
 from collections import abc
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,14 @@ from bd3lm.models.attention.sdpa import TiledSDPA
 from bd3lm.models.attention.triton import TritonDecodePlan
 from bd3lm.models.attention_mask import CLEAN, AttentionLayout, AttentionPlan, dense_mask
 from bd3lm.models.fast.decoding import arrange_weights
-from bd3lm.models.kv_cache import CacheLayout, DecodeCache, DecodeSDPA, KVCache, PrefillCache
+from bd3lm.models.kv_cache import (
+    CacheLayout,
+    DecodeCache,
+    DecodeSDPA,
+    KVCache,
+    PrefillCache,
+    prefers_products,
+)
 from bd3lm.models.network import Inputs, Network
 from bd3lm.samplers.denoisers.base import Denoiser
 from bd3lm.samplers.params import EngineSettings
@@ -70,13 +77,20 @@ class AttentionMetadata(NamedTuple):
 
 @dataclass(frozen=True)
 class ForwardPass:
-    """One pass of the network. It keeps no state and reads nothing back, so a CUDA graph can capture it."""
+    """One pass of the network. It keeps no state and reads nothing back, so a CUDA graph can capture it.
+
+    Attributes:
+        inputs: further keywords for the backbone.
+        applies_head: whether `logits` goes through the head. If not, it returns the hidden states.
+    """
 
     network: Network
     cache: KVCache | None
     backend: str
     dtype: torch.dtype
     max_length: int
+    inputs: Mapping[str, Any] = field(default_factory=dict)
+    applies_head: bool = True
 
     def metadata(
         self, layout: CacheLayout, key_columns: Tensor, inputs: DecodeInputs, width: int
@@ -113,8 +127,8 @@ class ForwardPass:
             mask_rate=None if rate is None else rate[:, None].float() * metadata.is_noisy,
             output_index=(wanted + metadata.row_starts).flatten(),
         )
-        hidden = self.network(batch, plan=metadata.plan, cache=metadata.cache).hidden[0]
-        return self.network.head.logits(hidden).unflatten(0, wanted.shape)
+        hidden = self.network(batch, plan=metadata.plan, cache=metadata.cache, **self.inputs).hidden[0]
+        return (self.network.head.logits(hidden) if self.applies_head else hidden).unflatten(0, wanted.shape)
 
 
 class ModelRunner(Denoiser):
@@ -131,9 +145,13 @@ class ModelRunner(Denoiser):
         if settings.kv_cache and not config.one_block:
             self.cache = KVCache(network.backbone, len(nfe), self.device, network.dtype)
         backend = network.backend_for("decoding", rule.pattern_for(network.config))
-        self.forward_pass = ForwardPass(network, self.cache, backend, network.dtype, config.length)
+        self.forward_pass = ForwardPass(
+            network, self.cache, backend, network.dtype, config.length, rule.backbone_inputs
+        )
         # Columns after the text.
-        self._extra_columns = rule.tokens_per_pass(config.block_size) + config.block_size
+        self._extra_columns = rule.tokens_per_pass(config.block_size) + max(
+            config.block_size, config.draft_block
+        )
         self._takes_rate = config.has_noise and network.config.takes_mask_rate
         self._texts: list[list[int]] = [[] for _ in nfe]  # Each slot's committed tokens.
         self._n_cached = [0] * len(nfe)
@@ -211,14 +229,19 @@ class ModelRunner(Denoiser):
             )
             # Prompts are block-causal and of any width, which only SDPA serves well.
             plan = TiledSDPA(layout, width, self.device)
-            self.network(batch, plan=plan, cache=PrefillCache(cache, self._to_device(group)))
+            self.network(
+                batch,
+                plan=plan,
+                cache=PrefillCache(cache, self._to_device(group)),
+                **self.forward_pass.inputs,
+            )
             for slot in group:
                 self._n_cached[slot] = ends[slot]
                 self.nfe[slot] += 1
 
     def predict(self, tokens: Tensor, wanted: Tensor, rate: Tensor) -> Tensor:
         wanted = wanted - 1 if self._is_shifted(tokens.shape[1]) else wanted
-        logits = self._run(self.layout, 0, tokens, wanted, self._mask_rate_input(rate))
+        logits = self._run(self.forward_pass, self.layout, 0, tokens, wanted, self._mask_rate_input(rate))
         self._finish_pass()
         return logits
 
@@ -249,26 +272,45 @@ class ModelRunner(Denoiser):
             rate = torch.ones(rows, device=self.device) if config.takes_mask_rate else None
             wanted = np.r_[wanted, np.arange(n, tokens.shape[1]).reshape(-1, size)[:, 1:].ravel()]
         layout = CacheLayout(size, 1, back=n + config.shifted, step=1)
-        logits = self._run(layout, n, tokens, self._to_device(wanted).expand(rows, -1), rate)
+        logits = self._run(
+            self.forward_pass, layout, n, tokens, self._to_device(wanted).expand(rows, -1), rate
+        )
         self._finish_pass()
         if self.cache is not None:
             self._drafts[:rows] = drafts.tolist()
         return logits[:, : n + 1 - skip], logits[:, n + 1 - skip :].unflatten(1, (n + 1, ahead))
 
+    def draft(self) -> Tensor:
+        """The block's first token is the one that is pending. It stays so, and `nfe` counts no pass."""
+        config, rows = self.config, len(self._pending)
+        masks = torch.full((rows, config.draft_block - 1), config.mask_id, device=self.device)
+        wanted = torch.arange(-1, masks.shape[1], device=self.device).expand(rows, -1)
+        forward = replace(self.forward_pass, inputs={"drafts": True}, applies_head=False)
+        return self._run(forward, CacheLayout(config.draft_block, 1), -1, masks, wanted, None)
+
     def _run(
-        self, layout: CacheLayout, n_clean: int, tokens: Tensor, wanted: Tensor, rate: Tensor | None
+        self,
+        forward: ForwardPass,
+        layout: CacheLayout,
+        n_clean: int,
+        tokens: Tensor,
+        wanted: Tensor,
+        rate: Tensor | None,
     ) -> Tensor:
         """Run the pending tokens and then `tokens`, of which the first `n_clean` are clean."""
         if (key := (layout, n_clean, tokens.shape[1])) not in self._prepared:
             on_host = self._inputs(tokens.shape[1], n_clean)
             inputs = DecodeInputs(*(None if x is None else self._to_device(x) for x in on_host))
-            key_columns = torch.arange(on_host.span(), device=self.device)
+            span, cache = on_host.span(), self.cache
+            if cache is not None and prefers_products(cache.keys[0]) and 2 * span > cache.capacity:
+                span = cache.capacity
+            key_columns = torch.arange(span, device=self.device)
             self._prepared[key] = (
                 inputs,
-                self.forward_pass.metadata(layout, key_columns, inputs, on_host.order.shape[1]),
+                forward.metadata(layout, key_columns, inputs, on_host.order.shape[1]),
             )
         inputs, metadata = self._prepared[key]
-        return self.forward_pass.logits(metadata, inputs.join(tokens), inputs.columns(wanted), rate)
+        return forward.logits(metadata, inputs.join(tokens), inputs.columns(wanted), rate)
 
     def _inputs(self, width: int, n_clean: int) -> DecodeInputs:
         rows, most = self._pending.shape

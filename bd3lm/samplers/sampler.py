@@ -38,8 +38,8 @@ def make_sequences(
 class BD3LMSampler:
     """Samples from a BD3LM, MDLM or AR model. The keywords are the `sampling.*` keys.
 
-    `reveal` is the value of `sampling` itself. Without it the rule is `bd3lm`, or for a drafter
-    `self_speculative`. `encoding` is that of the `prompts_file`.
+    `reveal` is the value of `sampling` itself. Without it the rule is `bd3lm`, or the one that uses
+    the model's drafter. `encoding` is that of the `prompts_file`.
     """
 
     def __init__(self, **settings: Any) -> None:
@@ -52,7 +52,9 @@ class BD3LMSampler:
         """Take the settings from `config.sampling`, a mapping or a namespace. Other keys get a warning."""
         section = config["sampling"] if isinstance(config, Mapping) else config.sampling
         values = dict(section if isinstance(section, Mapping) else vars(section))
-        settings = {key: value for key, value in values.items() if value is not None or key == "p_nucleus"}
+        settings = {
+            key: value for key, value in values.items() if value is not None or key in ("p_nucleus", "top_k")
+        }
         named = {*SamplerSettings.model_fields, "num_steps", "eps"} - {"options"}
         parts: list[type[Settings]] = [RULES[settings.get("reveal", "bd3lm")]]
         parts += [DENOISERS[settings["denoiser"]].Options] if "denoiser" in settings else []
@@ -118,7 +120,8 @@ class BD3LMSampler:
         listed: abc.Sequence[Any] = self._prompts
         if prompts is not None:
             listed = [prompts] if isinstance(prompts, str) else list(prompts) or [""]
-        settings = SamplerSettings(**dict(settings) | changes).for_count(len(listed))
+        given = {name: getattr(settings, name) for name in settings.model_fields_set}
+        settings = SamplerSettings(**given | changes).for_count(len(listed))
         for name, reason in settings.unused_with(model.config).items():
             if name.removeprefix("sampling.") in settings.options:
                 log.warning("%s has no effect: %s.", name, reason)

@@ -29,6 +29,7 @@ class Sequence:
         block_start, block_size: where in `tokens` the current block begins, and its length.
         n_committed: how many tokens of the window the denoiser has been given.
         nfe: the forward passes that it has taken part in.
+        accepted: how many drafts were accepted in each round of speculation.
         drafts: what a speculative rule has guessed of the next tokens.
     """
 
@@ -47,13 +48,14 @@ class Sequence:
     is_degenerate: bool = False
     stop_reason: str | None = None
     processors: abc.Sequence["LogitsProcessor"] = ()
+    accepted: list[int] = field(default_factory=list)
     drafts: Any = None
 
     def start_attempt(self) -> None:
         request = self.request
         self.attempts += 1
         self.tokens, self.n_final = [*request.prefix, *request.template], len(request.prefix)
-        self.offset = self.n_committed = 0
+        self.offset, self.n_committed, self.accepted = 0, 0, []
         self.is_degenerate, self.drafts, self.processors = False, None, request.processors
         if request.constraint is not None:
             context = request.context(self.tokens, self.n_final)

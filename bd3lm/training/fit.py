@@ -119,7 +119,7 @@ class TrainingRun:
         )
         del weights  # It may hold the starting weights.
         count = sum(p.numel() for p in module.parameters() if p.requires_grad)
-        with_noise = f"with noise={config.noise}, " if task.dataset is StepDataset else ""
+        with_noise = f"with noise={config.noise}, " if task.module is DiffusionModule else ""
         log.info(
             f"Training {count:,} parameters for {steps.stop} steps of {per_step} rows, {with_noise}"
             f"on {ranks.world_size()} {self.device.type}."

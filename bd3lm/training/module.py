@@ -115,7 +115,9 @@ class DiffusionModule(lightning.LightningModule):
         lora.attach(self.model.backbone)
         self._loader: WeightLoader | None = loader
         if resume:
-            self._loader = WeightLoader(self.model, resume["state_dict"], "The checkpoint")
+            # A drafter's checkpoint lacks its target.
+            frozen = LazyTensors.mapped(loader.weights if self.model.config.target else {})
+            self._loader = WeightLoader(self.model, frozen | resume["state_dict"], "The checkpoint")
         self._resume, self._gathers_ema, self._trained_on = resume, gathers_ema, trained_on
         self.results: dict[str, Any] = {}  # Those of the last validation.
         self._ema_model: EMAModel | None = None

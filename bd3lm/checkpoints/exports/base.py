@@ -29,11 +29,16 @@ class ExportFormat(ABC):
     """
 
     name: ClassVar[str]
+    for_drafters: ClassVar[bool] = False
     usage: str
     files: Mapping[str, str] = {}
 
     def __init__(self, config: ModelConfig, tokenizer: Tokenizer) -> None:
         self.config, self.tokenizer = config, tokenizer
+        if config.target is not None and not self.for_drafters:
+            raise UserError(
+                f"export.format={self.name} would leave the drafter out. Use export.format=dflash."
+            )
         if needs := [remedy for holds, remedy in self.demands() if not holds]:
             raise UserError(
                 f"export.format={self.name} needs a model trained with {'; and with '.join(needs)}."
@@ -54,6 +59,15 @@ class ExportFormat(ABC):
         """Return what the program that loads it must be told."""
         return []
 
+    def own_settings(self) -> dict[str, Any]:
+        """Return what `config.json` keeps for `checkpoint=` alone."""
+        own = {key: value for key, value in asdict(self.config).items() if key in EXPORTED}
+        return {"format_version": EXPORT_VERSION, **own}
+
+    def load_arguments(self) -> str:
+        """Return those of `bd3lm.load`, for the card."""
+        return '"export"'
+
     def write(self, ours: Mapping[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
         generation = self.tokenizer.generation_settings()
         self.tokenizer.save(folder)
@@ -62,12 +76,8 @@ class ExportFormat(ABC):
         # That key names code of the original's, which is not here.
         settings = {key: value for key, value in self.tokenizer.settings.items() if key != "auto_map"}
         write_json(folder / "tokenizer_config.json", settings)
-        own = {key: value for key, value in asdict(self.config).items() if key in EXPORTED}
         precision = dict.fromkeys(["dtype", "torch_dtype"], str(dtype).removeprefix("torch."))
-        write_json(
-            folder / "config.json",
-            self.record() | precision | {"bd3lm": {"format_version": EXPORT_VERSION, **own}},
-        )
+        write_json(folder / "config.json", self.record() | precision | {"bd3lm": self.own_settings()})
         stops = stop_ids(self.config, self.tokenizer) | {*Chat(self.tokenizer).end_of_turn * self.config.chat}
         write_json(folder / "generation_config.json", generation | {"eos_token_id": sorted(stops)})
         write_tensors(

@@ -19,7 +19,7 @@ _USAGE = """With bd3lm:
 ```python
 import bd3lm
 
-model = bd3lm.load("export")
+model = bd3lm.load(ARGUMENTS)
 sampler = bd3lm.BD3LMSampler(**{"max_new_tokens": 32} | model.config.sampler)
 print(sampler.generate(model, prompts=["Once upon"])[0].text)
 ```"""
@@ -28,6 +28,7 @@ _FIGURES = {
     "val_nelbo": "Validation NELBO, nats per token",
     "val_ar_nll": "Validation NLL of the AR stream, nats per token",
     "val_reward": "Validation reward",
+    "val_acceptance_length": "Validation acceptance length, tokens for each pass of the target",
     "nelbo": "NELBO, nats per token",
     "nll": "NLL, nats per token",
     "ar_nll": "NLL of the AR stream, nats per token",
@@ -57,6 +58,7 @@ def _measurements(saved: Checkpoint, config: ModelConfig) -> Iterator[dict[str, 
     # A subfolder with a record of its own is another job, which had its own data.
     parts = [run / mode for mode in ("eval", "sample") if not (run / mode / "run.json").exists()]
     expected = {key: getattr(config, key) for key in _SHAPING}
+    expected["block_size"] = config.draft_block or config.block_size
     expected |= {"step": history.step, "seed": history.config.get("seed")}
     for folder in (run, *parts):
         with contextlib.suppress(UserError):
@@ -87,6 +89,8 @@ def model_card(saved: Checkpoint, export: ExportFormat) -> str:
     config, training = export.config, saved.history.config
     keys = "algo", "block_size", "length", "shifted", "process", "noise", "packing", "chat"
     method = {key: _code(getattr(config, key)) for key in keys}
+    if config.draft_block:
+        method = {key: method[key] for key in ("algo", "chat")} | {"block_size": _code(config.draft_block)}
     method["architecture"] = _code((config.transformer or {}).get("model_type", config.backbone))
     start = training.get("checkpoint") or training.get("model", {}).get("name_or_path")
     data = training.get("data", {})
@@ -106,6 +110,6 @@ def model_card(saved: Checkpoint, export: ExportFormat) -> str:
         + (_table(metrics) + legend if metrics else "None were recorded for these settings."),
         f"## Use\n\n{export.usage}",
         *export.caveats(),
-        _USAGE,
+        _USAGE.replace("ARGUMENTS", export.load_arguments()),
     ]
     return "\n\n".join(sections) + "\n"

@@ -41,14 +41,12 @@ class Objective(Settings):
         always_shifted: token i is predicted from position i - 1, whatever the backbone.
         clean_causal: a clean token sees only the tokens up to itself, and predicts the next.
         learns_length: with `documents` packing, the model learns where a text ends.
-        base_is_frozen: only adapters are trained. The base model keeps its weights and its chat settings.
     """
 
     section = "algo"
     always_shifted: ClassVar[bool] = False
     clean_causal: ClassVar[bool] = False
     learns_length: ClassVar[bool] = True
-    base_is_frozen: ClassVar[bool] = False
     default_packing: ClassVar[Literal["documents", "wrap"]] = "documents"
 
     config: InstanceOf[ModelConfig] = Field(exclude=True, repr=False)
@@ -160,11 +158,15 @@ class Objective(Settings):
     def check_training(self) -> None:
         """Raise `UserError` if the config's noise or data settings cannot be trained with."""
 
-    def sampling_defaults(self, generation_config: Mapping[str, Any]) -> dict[str, Any]:
-        """Return `sampling.*` values to use for `auto`. `generation_config` is `generation_config.json`."""
+    def default_rule(self) -> str | None:
+        """Return the reveal rule to use if the user names none."""
+        return None
+
+    def sampling_defaults(self, tokenizer: Tokenizer) -> dict[str, Any]:
+        """Return `SamplingParams` values for the keys that the user leaves out, or at `auto`."""
         return {}
 
-    def warn_before_sampling(self, generation_config: Mapping[str, Any], from_ar_stream: bool) -> None:
+    def warn_before_sampling(self, tokenizer: Tokenizer, from_ar_stream: bool) -> None:
         """Log what a user should know about the samples."""
 
 

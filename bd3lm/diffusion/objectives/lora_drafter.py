@@ -1,13 +1,14 @@
 """The objective of `model.lora.noisy_only`: adapters learn to draft a frozen model's next tokens."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bd3lm.data.tokenizer import Tokenizer
 from bd3lm.diffusion.blocks import Blocks, Corruption
 from bd3lm.diffusion.noise.base import build_noise
 from bd3lm.diffusion.objectives.joint import Joint
@@ -26,8 +27,6 @@ _UNAPPLIED = (
 
 class LoRADrafter(Joint):
     """The loss is KL(clean stream || noisy stream). The clean stream is the frozen model, and the teacher."""
-
-    base_is_frozen = True
 
     def model_post_init(self, context: Any) -> None:
         if not self._process.absorbing:
@@ -60,19 +59,22 @@ class LoRADrafter(Joint):
                 f"A drafter learns from one noisy stream, and noise={config.noise} has two. Use noise=full."
             )
 
-    def sampling_defaults(self, generation_config: Mapping[str, Any]) -> dict[str, Any]:
-        """The samples are to be the frozen model's own."""
-        return {
-            "reveal": "self_speculative" if self.config.has_noise else "ar",
-            "var_length": True,
-            "entropy_threshold": 0.0,
-            "repetition_penalty": generation_config.get("repetition_penalty") or 1.0,
-        }
+    def default_rule(self) -> str:
+        return "self_speculative" if self.config.has_noise else "ar"
 
-    def warn_before_sampling(self, generation_config: Mapping[str, Any], from_ar_stream: bool) -> None:
+    def sampling_defaults(self, tokenizer: Tokenizer) -> dict[str, Any]:
+        """The samples are to be the frozen model's own."""
+        penalty = tokenizer.generation_settings().get("repetition_penalty") or 1.0
+        return {"var_length": True, "entropy_threshold": 0.0, "repetition_penalty": penalty}
+
+    def warn_before_sampling(self, tokenizer: Tokenizer, from_ar_stream: bool) -> None:
         if not from_ar_stream:
             log.warning(
                 "This draws from the drafter. For the model's own text, use sampling=self_speculative."
             )
-        if keys := ", ".join(filter(generation_config.get, _UNAPPLIED)):
-            log.warning("The frozen model's generation_config.json has %s, which is not applied.", keys)
+        warn_of_unapplied_settings(tokenizer)
+
+
+def warn_of_unapplied_settings(tokenizer: Tokenizer) -> None:
+    if keys := ", ".join(filter(tokenizer.generation_settings().get, _UNAPPLIED)):
+        log.warning("The frozen model's generation_config.json has %s, which is not applied.", keys)

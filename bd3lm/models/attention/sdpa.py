@@ -112,9 +112,7 @@ class TiledSDPA:
         length, coords = layout.length, layout.coords
         on_cpu = device.type == "cpu"
         size = (64 if length <= 512 else 128) if on_cpu else 512
-        starts = [
-            at for first in range(0, layout.seq_len, length) for at in range(first, first + length, size)
-        ]
+        starts = [at for at in range(layout.seq_len) if at % length % size == 0]
         edges = [*starts, layout.seq_len]
         alike = all(bool((x == x[:1]).all()) for x in coords)
         if alike:

@@ -82,6 +82,10 @@ class Backbone(nn.Module, ABC):
     def layers(self) -> list[nn.Module]:
         """One module for each attention call. Each is sharded, compiled and checkpointed as a unit."""
 
+    def cache_shapes(self) -> list[tuple[int, int]]:
+        """Return the number and the size of the key heads of each of the `layers`."""
+        return [(self.kv_heads, self.head_dim)] * len(self.layers)
+
     def freeze(self) -> None:
         """Optional: swap modules for forms that decode faster. The backbone is not trained or saved again."""
 

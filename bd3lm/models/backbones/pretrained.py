@@ -15,7 +15,7 @@ from bd3lm.errors import UserError, first_line
 from bd3lm.models.attention_mask import AttentionPlan
 from bd3lm.models.backbones.base import Backbone
 from bd3lm.models.config import ARCHITECTURES, Drafter, ModelConfig
-from bd3lm.models.drafter import Adapted, gated
+from bd3lm.models.drafters.lora import Adapted, gated
 from bd3lm.models.head import Head
 from bd3lm.models.kv_cache import Cache
 from bd3lm.models.weights import replace_modules
@@ -59,9 +59,9 @@ def facts_of(raw: dict[str, Any], known_keys_only: bool = False) -> dict[str, An
     MASK is a new last id.
     """
     if known_keys_only:
-        known = {*_parse({"model_type": raw["model_type"]}).to_dict(), *_ALSO_READ} - {"architectures"}
+        known = {*parse({"model_type": raw["model_type"]}).to_dict(), *_ALSO_READ} - {"architectures"}
         raw = {key: value for key, value in raw.items() if key in known}
-    settings = _parse(raw)
+    settings = parse(raw)
     return {
         "backbone": "pretrained",
         "transformer": json.loads(settings.to_json_string(use_diff=False)),
@@ -79,7 +79,7 @@ def class_name(kind: str) -> str:
     return str(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[kind]].__name__)
 
 
-def _parse(raw: dict[str, Any]) -> Any:
+def parse(raw: dict[str, Any]) -> Any:
     kind = raw.get("model_type")
     if kind not in ARCHITECTURES:
         raise UserError(
@@ -129,7 +129,7 @@ class PretrainedBackbone(Backbone):
 
     def __init__(self, config: ModelConfig, options: Any, on_meta: bool = False) -> None:
         super().__init__(config, options)
-        settings = _parse(config.transformer or {})
+        settings = parse(config.transformer or {})
         with torch.device("meta") if on_meta else contextlib.nullcontext():
             self.lm: Any = transformers.AutoModelForCausalLM.from_config(settings, **_LOADING)
         # No file holds the rotary frequencies, so they are computed again, off the meta device.
@@ -168,11 +168,11 @@ class PretrainedBackbone(Backbone):
 
     @classmethod
     def context(cls, config: ModelConfig) -> int:
-        return _context_length(_parse(config.transformer or {}))
+        return _context_length(parse(config.transformer or {}))
 
     @classmethod
     def check(cls, config: ModelConfig) -> None:
-        settings = _parse(config.transformer or {})
+        settings = parse(config.transformer or {})
         if config.time_conditioning:
             raise UserError("model=pretrained has no time input: set algo.time_conditioning=false.")
         if config.length > (longest := _context_length(settings)):
@@ -200,6 +200,7 @@ class PretrainedBackbone(Backbone):
         mask_rate: Tensor | None = None,
         cache: Cache | None = None,
         rows: Tensor | None = None,
+        **for_layers: Any,
     ) -> Tensor:
         masked = tokens == self.mask_id
         embedded = self.lm.get_input_embeddings()(tokens.masked_fill(masked, 0))
@@ -213,6 +214,7 @@ class PretrainedBackbone(Backbone):
             bd3lm_plan=plan,
             bd3lm_cache=cache,
             **gate,
+            **for_layers,
         ).last_hidden_state
         return self.select(hidden, plan, rows)
 

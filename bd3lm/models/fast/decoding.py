@@ -11,17 +11,15 @@ from bd3lm.errors import UserError
 from bd3lm.models.backbones.dit import DiT
 from bd3lm.models.fast.fused_block import FusedBlock, can_fuse
 from bd3lm.models.fast.layers import (
-    LARGE_WEIGHT,
+    DecodingLinear,
     FastGELU,
     FastLinear,
     aligned,
     decoding_products,
-    is_cpu_float32,
-    linear,
-    onednn,
     pack,
     wide_linear,
 )
+from bd3lm.models.fast.llama import fuse_layers
 from bd3lm.models.network import Network
 from bd3lm.models.weights import has_hooks, replace_modules
 
@@ -40,7 +38,9 @@ def optimize_for_decoding(network: Network) -> None:
     # A user's backbone may read its layers' weights directly, so only ours are changed from outside.
     if type(backbone) is DiT:
         _fold_constants(backbone, network.config.length)
-    elif not backbone.pretrained:
+    elif backbone.pretrained:
+        fuse_layers(backbone.lm)
+    else:
         return
     head = backbone.head.projection
     replace_modules(backbone, lambda module: _for_head(module) if module is head else None)
@@ -53,25 +53,9 @@ def arrange_weights(network: Network, rows: int) -> None:
     """Give converted weights the layout that is fastest for passes of so many rows. It serves others too."""
     for module in network.modules():
         if isinstance(module, DecodingLinear) and module.is_packable:
-            packed = decoding_products(rows)[0] == "packed"
+            packed = module.weight.dtype == torch.bfloat16 or decoding_products(rows)[0] == "packed"
             if packed != module.weight.is_mkldnn:
                 module.weight = pack(module.weight) if packed else module.weight.to_dense()
-
-
-class DecodingLinear(nn.Module):
-    """A linear layer whose weight may be in any layout. With a few rows, reading it takes all the time."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__()
-        self.weight, self.bias = weight.detach(), None if bias is None else bias.detach()
-        self.is_large = self.is_packable = is_cpu_float32(weight) and weight.numel() >= LARGE_WEIGHT
-        if is_cpu_float32(weight):  # A small one is faster by columns.
-            self.weight = self.weight.contiguous() if self.is_large else self.weight.T.contiguous().T
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.is_large:
-            return F.linear(x, self.weight, self.bias)
-        return (onednn if self.weight.is_mkldnn else linear)(x, self.weight, self.bias)
 
 
 class _LinearWithGELU(DecodingLinear):

@@ -47,6 +47,23 @@ class FastLinear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
+class DecodingLinear(nn.Module):
+    """A linear layer whose weight may be in any layout. With a few rows, reading it takes all the time."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.weight, self.bias = weight.detach(), None if bias is None else bias.detach()
+        self.is_large = weight.numel() >= LARGE_WEIGHT and (is_cpu_float32(weight) or is_cpu_bfloat16(weight))
+        self.is_packable = self.is_large
+        if is_cpu_float32(weight):  # A small one is faster by columns.
+            self.weight = self.weight.contiguous() if self.is_large else self.weight.T.contiguous().T
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.is_large:
+            return F.linear(x, self.weight, self.bias)
+        return (onednn if self.weight.is_mkldnn else linear)(x, self.weight, self.bias)
+
+
 class FastGELU(nn.GELU):
     """torch's CPU kernel spends its time in tanh. For the few rows of decoding, it is still the faster."""
 
@@ -59,6 +76,16 @@ class FastGELU(nn.GELU):
 def is_cpu_float32(x: Tensor) -> bool:
     is_eager = not torch.compiler.is_compiling()
     return is_eager and x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+
+
+def is_cpu_bfloat16(x: Tensor) -> bool:
+    """Whether `x` is bfloat16, on a processor for which oneDNN has kernels of that type."""
+    return x.is_cpu and x.dtype == torch.bfloat16 and _has_bfloat16_kernels()
+
+
+@functools.cache
+def _has_bfloat16_kernels() -> bool:
+    return _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

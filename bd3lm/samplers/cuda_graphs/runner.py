@@ -100,7 +100,7 @@ class GraphRunner(ModelRunner):
                 log.warning("The model has forward hooks, which a CUDA graph would skip, so it runs without.")
 
     def _forget_graphs(self) -> None:
-        self._passes, self._outputs = Graphs(self.device), dict[torch.Size, Tensor]()
+        self._passes, self._outputs = Graphs(self.device), dict[object, Tensor]()
 
     def _padded_span(self, span: int) -> int:
         """It does not depend on the cache's size, so that earlier requests cannot change the rounding."""
@@ -117,6 +117,7 @@ class GraphRunner(ModelRunner):
 
     def _logits(
         self,
+        forward: ForwardPass,
         layout: CacheLayout,
         key_columns: Tensor,
         inputs: DecodeInputs,
@@ -130,23 +131,29 @@ class GraphRunner(ModelRunner):
         for tensor, dim in varying:
             if tensor.shape[dim] > 1:
                 torch._dynamo.maybe_mark_dynamic(tensor, dim)
-        return self._call(whole_pass, self.forward_pass, layout, key_columns, inputs, tokens, wanted, rate)
+        return self._call(whole_pass, forward, layout, key_columns, inputs, tokens, wanted, rate)
 
     def _run(
-        self, layout: CacheLayout, n_clean: int, tokens: Tensor, wanted: Tensor, rate: Tensor | None
+        self,
+        forward: ForwardPass,
+        layout: CacheLayout,
+        n_clean: int,
+        tokens: Tensor,
+        wanted: Tensor,
+        rate: Tensor | None,
     ) -> Tensor:
         (rows, n), slots = wanted.shape, len(self.nfe)
         if self._has_hooks or slots * n > _MAX_PASS_ROWS:
-            return super()._run(layout, n_clean, tokens, wanted, rate)
+            return super()._run(forward, layout, n_clean, tokens, wanted, rate)
         inputs = self._inputs(tokens.shape[1], n_clean)
         span = self._padded_span(inputs.span())
 
         def one_pass(tokens: Tensor, wanted: Tensor, rate: Tensor | None, *fields: Any) -> Tensor:
             inputs, key_columns = DecodeInputs(*fields), torch.arange(span, device=self.device)
-            logits = self._logits(layout, key_columns, inputs, tokens, inputs.columns(wanted), rate)
-            if logits.shape not in self._outputs:  # All graphs of this shape share it.
-                self._outputs[logits.shape] = logits.new_empty(logits.shape)
-            return self._outputs[logits.shape].copy_(logits)
+            logits = self._logits(forward, layout, key_columns, inputs, tokens, inputs.columns(wanted), rate)
+            if (kind := (logits.shape, logits.dtype)) not in self._outputs:  # Such graphs all share it.
+                self._outputs[kind] = logits.new_empty(logits.shape)
+            return self._outputs[kind].copy_(logits)
 
         if spare := _power_of_two(n) - n:
             wanted = F.pad(wanted, (0, spare))
@@ -202,7 +209,9 @@ class GraphRunner(ModelRunner):
             inputs = DecodeInputs(*values[:n])
             for at in range(2 * n, len(values), 4):
                 column, rate, level, target = values[at : at + 4]
-                logits = self._logits(layout, key_columns, inputs, tokens[:, :width], column, rate)
+                logits = self._logits(
+                    self.forward_pass, layout, key_columns, inputs, tokens[:, :width], column, rate
+                )
                 tokens, peak = self._call(
                     fill_in,
                     token_filter,

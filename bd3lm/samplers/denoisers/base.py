@@ -52,6 +52,10 @@ class Denoiser:
         """
         return self.inner.speculate(drafts, ahead, skip)
 
+    def draft(self) -> Tensor:
+        """Run a drafter's block, which starts at each text's last token. Return (rows, block size, width)."""
+        return self.inner.draft()
+
     def move(self, source: int, target: int) -> None:
         """Move a sequence's text and cache from batch slot `source` to slot `target`."""
         self.inner.move(source, target)

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from bd3lm.models.config import ModelConfig
 from bd3lm.registry import Registry
@@ -19,6 +19,7 @@ class RevealRule(Settings):
             fills in the first, and as many more as it can.
         speculates: it calls `block.speculate`.
         from_the_left: each token is drawn after all those before it, so a grammar can constrain it.
+        backbone_inputs: further keywords that the backbone gets in each pass.
         replays: it chooses positions before it draws their tokens, and draws each from one pass alone.
             Reinforcement learning can then replay it.
     """
@@ -29,6 +30,7 @@ class RevealRule(Settings):
     speculates: ClassVar[bool] = False
     from_the_left: ClassVar[bool] = False
     replays: ClassVar[bool] = False
+    backbone_inputs: ClassVar[dict[str, Any]] = {}
 
     @abstractmethod
     def reveal(self, block: Block) -> Iterator[None]:

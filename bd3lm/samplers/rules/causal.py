@@ -12,7 +12,9 @@ from bd3lm.registry import register
 from bd3lm.samplers.block import Block
 from bd3lm.samplers.filters import draw
 from bd3lm.samplers.rules.base import RevealRule
-from bd3lm.samplers.verifier import AUTO_DRAFT_LENGTH, DraftLength, Drafts, verify
+from bd3lm.samplers.rules.drafter import DrafterRule
+from bd3lm.samplers.rules.proposer import verify_and_write
+from bd3lm.samplers.verifier import AUTO_DRAFT_LENGTH, DraftLength, Drafts
 from bd3lm.settings import AutoFlag
 
 
@@ -56,6 +58,8 @@ class SelfSpeculative(RevealRule):
         return most * (most + 1) if self.one_pass else most
 
     def resolve(self, config: ModelConfig) -> RevealRule:
+        if config.target is not None:
+            return DrafterRule(draft_length=self.draft_length).resolve(config)
         if not config.clean_causal:
             raise UserError(
                 f"sampling=self_speculative needs a model trained with algo=joint or model.lora.noisy_only, "
@@ -75,9 +79,7 @@ class SelfSpeculative(RevealRule):
         drafts, has_drafts = _take_drafts(block)
         ar_logits, draft_logits = block.speculate(drafts.tokens if drafts else block.tokens[:, :0], depth)
         usable = np.where(has_drafts, np.minimum(n_writable, depth), 0)
-        accepted = _verify_and_write(
-            block, 0, drafts, usable, ar_logits, to_accept, to_draw[:, 0], n_writable
-        )
+        accepted = verify_and_write(block, 0, drafts, usable, ar_logits, to_accept, to_draw[:, 0], n_writable)
         probs = block.filter(draft_logits[torch.arange(len(n_writable), device=accepted.device), accepted])
         tokens = draw(probs, to_draw[:, 2:])
         for sequence, count, *own in zip(block.sequences, accepted.tolist(), tokens, probs, strict=True):
@@ -87,7 +89,7 @@ class SelfSpeculative(RevealRule):
     def _in_two_passes(self, block: Block, to_accept: Tensor, to_draw: Tensor) -> Iterator[None]:
         n_writable = block.writable_length()
         ar_logits, draft_logits = block.speculate(block.tokens[:, :0], int(self.draft_length))
-        _verify_and_write(block, 0, None, 0 * n_writable, ar_logits, to_accept, to_draw[:, 0], n_writable)
+        verify_and_write(block, 0, None, 0 * n_writable, ar_logits, to_accept, to_draw[:, 0], n_writable)
         yield
         if (n_writable := n_writable - 1).any():
             probs = block.filter(draft_logits[:, 0])
@@ -95,7 +97,7 @@ class SelfSpeculative(RevealRule):
             ar_logits, _ = block.speculate(
                 torch.cat([block.tokens[:, :1], drafts.tokens], 1), 0, 1, n_writable > 0
             )
-            _verify_and_write(block, 1, drafts, n_writable, ar_logits, to_accept, to_draw[:, 1], n_writable)
+            verify_and_write(block, 1, drafts, n_writable, ar_logits, to_accept, to_draw[:, 1], n_writable)
             yield
 
 
@@ -106,21 +108,3 @@ def _take_drafts(block: Block) -> tuple[Drafts | None, np.ndarray]:
     if (filler := next(filter(None, own), None)) is None:
         return None, has_drafts
     return Drafts(*map(torch.stack, zip(*(each or filler for each in own), strict=True))), has_drafts
-
-
-def _verify_and_write(
-    block: Block,
-    first: int,
-    drafts: Drafts | None,
-    n_usable: np.ndarray,
-    logits: Tensor,
-    to_accept: Tensor,
-    to_draw: Tensor,
-    n_writable: np.ndarray,
-) -> Tensor:
-    """From column `first` on, write the accepted drafts and one token more. Return how many were accepted."""
-    steps = block.positions[:, : logits.shape[1]]
-    usable = steps < block.send(n_usable)[:, None]
-    tokens, accepted = verify(drafts, block.filter(logits), usable, to_accept, to_draw)
-    block.write(first + steps, tokens, steps < (accepted + 1).minimum(block.send(n_writable))[:, None])
-    return accepted

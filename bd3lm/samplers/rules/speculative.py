@@ -12,6 +12,7 @@ from bd3lm.registry import register
 from bd3lm.samplers.block import Block
 from bd3lm.samplers.filters import draw
 from bd3lm.samplers.rules.base import RevealRule
+from bd3lm.samplers.rules.drafter import DrafterRule
 from bd3lm.samplers.rules.first_hitting import FirstHitting, random_order
 from bd3lm.samplers.verifier import AUTO_DRAFT_LENGTH, DraftLength, Drafts, verify
 
@@ -29,6 +30,8 @@ class Speculative(RevealRule):
         return (int(self.draft_length) + 1) * block_size
 
     def resolve(self, config: ModelConfig) -> RevealRule:
+        if config.target is not None:
+            return DrafterRule(draft_length=self.draft_length).resolve(config)
         if config.time_conditioning:
             raise UserError(
                 "sampling=speculative needs a model without time conditioning. Use sampling=bd3lm."
@@ -61,6 +64,7 @@ class Speculative(RevealRule):
             tokens, accepted = verify(
                 drafts, block.filter(logits[:, :, 0]), is_mask, to_accept, to_draw[:, 0]
             )
+            block.count_round(accepted, (n_left > 0) & (drafts is not None))
             n, gained = tokens.shape[1], (accepted[:, None] + 1).minimum(remaining)
             block.write(ahead[:, :n], tokens, steps[:n] < gained)
             order = order.gather(1, (torch.arange(size, device=order.device) + gained).clamp(max=size - 1))

@@ -143,7 +143,7 @@ class Checkpointing(lightning.Callback):
             else None,
             "callbacks": self._callback_states(),
         }
-        has_frozen = bool(record["lora"]) or module.loss.objective.base_is_frozen
+        has_frozen = bool(record["lora"] or module.model.config.drafter)
         write = self._write_shards if module.is_sharded else self._write_whole
         write(module.checkpoint_tensors(), record, has_frozen, improved, again)
         if ranks.rank() == 0:

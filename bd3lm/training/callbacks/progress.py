@@ -142,5 +142,5 @@ def logged(trainer: lightning.Trainer) -> dict[str, float]:
     return {
         name: float(value)
         for name, value in trainer.callback_metrics.items()
-        if name not in ("val_nelbo", "val_ar_nll", "val_reward", "train_loss")
+        if name not in ("val_nelbo", "val_ar_nll", "val_reward", "val_acceptance_length", "train_loss")
     }

@@ -1,0 +1,1 @@
+"""Drafters: small additions to a frozen model that guess its next tokens."""
