@@ -63,7 +63,7 @@ class BD3LMHarness(TemplateLM):
         add_bos: start contexts with BOS. By default, as transformers would for a pretrained
             backbone, and always for ours.
         sampling: the reveal rule of `generate_until`. With one of the AR stream's, that stream scores too.
-            By default the model's own, `self_speculative` for a drafter, and otherwise `bd3lm`.
+            By default the model's own, the one that uses its drafter, and otherwise `bd3lm`.
         window, order: those `sampling.*` keys. `path` follows the order too.
         block_size, algo: in place of the checkpoint's.
         imports: the files or modules of the user's own parts, with semicolons between them.

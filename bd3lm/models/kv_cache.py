@@ -67,6 +67,10 @@ class DecodeCache:
 
     def extend(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = self.cache.keys[layer], self.cache.values[layer]
+        if k.is_cpu and k.shape[0] == keys.shape[0] == 1 and k.dtype == v.dtype == keys.dtype:
+            columns, span = self.columns[0], self.span  # One slot takes fewer operators.
+            keys, values = keys.index_copy_(2, columns, k), values.index_copy_(2, columns, v)
+            return keys.narrow(2, 0, span), values.narrow(2, 0, span)
         # Compiled, a scatter or a write to a view would become a copy of the whole cache.
         keys[self.slots, :, self.columns] = k.transpose(1, 2).to(keys.dtype)
         values[self.slots, :, self.columns] = v.transpose(1, 2).to(values.dtype)
@@ -122,20 +126,25 @@ class DecodeSDPA:
 
     mask: Tensor
     n_outputs: int
+    _repeated: dict[int, Tensor] = field(default_factory=dict, init=False)  # The mask, for all layers.
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
         # The heads that share a key run as one longer head, so that the keys are never copied.
         rows, heads, width, dim = q.shape
         groups, mask = heads // k.shape[1], self.mask
         if groups > 1 and width > 1:
-            mask = mask.repeat(1, 1, groups, 1)
+            if groups not in self._repeated:
+                self._repeated[groups] = mask.repeat(1, 1, groups, 1)
+            mask = self._repeated[groups]
         folded = q.reshape(rows, k.shape[1], groups * width, dim)
         if prefers_products(k) and k.is_contiguous():
             scores = torch.add(mask.float(), folded @ k.mT, alpha=scale or dim**-0.5)
             out = scores.softmax(-1).to(v.dtype) @ v
         else:
             out = sdpa(folded, k, v, mask, scale)
-        return out.reshape(rows, heads, width, dim).transpose(1, 2)
+        if width == 1:
+            return out.reshape(rows, 1, heads, dim)
+        return out.unflatten(2, (groups, width)).permute(0, 3, 1, 2, 4).flatten(2, 3)
 
 
 def prefers_products(keys: Tensor) -> bool:

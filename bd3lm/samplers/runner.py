@@ -159,7 +159,8 @@ class ModelRunner(Denoiser):
         self._ends = np.zeros_like(nfe) if config.variable_length_block else None
         self._prepared: dict[object, tuple[DecodeInputs, AttentionMetadata]] = {}  # Most passes reuse one.
         if network.decodes_only:
-            arrange_weights(network, len(nfe) * rule.tokens_per_pass(config.block_size))
+            rows = len(nfe) * rule.tokens_per_pass(config.block_size)
+            arrange_weights(network, rows, rows if rule.causal else len(nfe))
 
     def refresh(self) -> None:
         """Notice changes that were made to the network while the engine was idle."""

@@ -18,6 +18,7 @@ from torch import Tensor
 
 import bd3lm
 from bd3lm.data.tokenizer import Tokenizer
+from benchmarks.gpu_check.engine import check_warm_rules
 from benchmarks.gpu_check.jobs import Job
 from benchmarks.gpu_check.warm_up import StepCounts
 
@@ -66,6 +67,11 @@ REWARDS = (
     "rl.reward=regex rl.regex='[a-m].*' rl.updates=2 sampling.max_new_tokens=6 optim.lr=1e-3 "
     "loader.batch_size=4 loader.global_batch_size=8 lr_scheduler.warmup_steps=0 logging.tensorboard=false"
 )
+DFLASH = (
+    "model=drafter model.name_or_path={scratch}/llama data.train={scratch}/prompts.jsonl "
+    "sampling.max_new_tokens=16 sampling.temperature=1.0"
+)
+DFLASH_SHAPES = {"dflash": "model.drafter.vocab_size=128", "dspark": "model.drafter.markov_rank=16"}
 REFERENCE = "trainer.accelerator=cpu trainer.devices=1"
 
 
@@ -135,11 +141,12 @@ class Commands:
         return torch.tensor([metrics[key] for key in ("nelbo", "nll", "ar_nll") if key in metrics])
 
     def sampled(self, model: str, rule: str, place: str) -> Tensor:
+        return self.tokens_of(self.checkpoint(model), rule, place)
+
+    def tokens_of(self, checkpoint: str, rule: str, place: str) -> Tensor:
         """One-hot tokens, in float32 so that a seed gives the same ones."""
         length = "sampling.var_length=false" * ("regex" not in rule)
-        folder = self.run(
-            SAMPLING, "trainer.precision=32", length, rule, self.checkpoint(model), place
-        ).folder
+        folder = self.run(SAMPLING, "trainer.precision=32", length, rule, checkpoint, place).folder
         lines = (folder / "samples.jsonl").read_text().splitlines()
         return torch.nn.functional.one_hot(
             torch.tensor([json.loads(x)["token_ids"] for x in lines]), 258
@@ -167,6 +174,23 @@ def check_model(job: Job, model: str, place: str) -> None:
         # Rounding may turn one draw, and with it the rest of one sample in eight.
         sample = bind(commands.sampled, model, rule)
         job.compare(f"sample, {name}", 0.5, bind(sample, place), bind(sample, REFERENCE))
+
+
+def check_dflash(job: Job, shape: str, place: str) -> None:
+    """Train a drafter from prompts, and decode with it."""
+    commands, training = Commands(job.scratch), f"{TRAINING} {DFLASH} {shape}"
+
+    def learned(place: str, *callbacks: Any) -> Tensor:
+        metrics = commands.run(training, place, **({"callbacks": callbacks} if callbacks else {})).metrics
+        return torch.tensor([metrics["train_ce"], metrics["val_acceptance_length"]])
+
+    _compare_training(job, "train", 0.1, learned, place, StepCounts(1, waits=True))
+    folder = commands.run(training, REFERENCE).folder
+    for name, rule in {"greedy": "", "temperature 1": "sampling.temperature=1.0"}.items():
+        sample = bind(commands.tokens_of, f"checkpoint={folder}", rule)
+        job.compare(f"sample, {name}", 0.5, bind(sample, place), bind(sample, REFERENCE))
+    if "strategy" not in place:
+        check_warm_rules(job, bd3lm.load(folder, job.device, "bfloat16"), {"drafter": {"temperature": 1.0}})
 
 
 def check_rl(job: Job, model: str, place: str) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bd3lm import BD3LMSampler, Engine, SamplingParams
+from bd3lm import BD3LMSampler, Engine, Model, SamplingParams
 from benchmarks import common
 from benchmarks.gpu_check import values, warm_up
 from benchmarks.gpu_check.decoding_speed import small_model
@@ -75,8 +75,12 @@ def time_under_load(job: Job) -> None:
 
 
 def check_rules(job: Job, algo: str, rules: dict[str, dict[str, Any]]) -> None:
+    check_warm_rules(job, values.placed(algo, "auto", job.device, torch.bfloat16), rules)
+
+
+def check_warm_rules(job: Job, model: Model, rules: dict[str, dict[str, Any]]) -> None:
     """A second call of a sampler, with its defaults for the GPU, compiles and captures nothing."""
-    model = values.placed(algo, "auto", job.device, torch.bfloat16).optimize_for_decoding()
+    model.optimize_for_decoding()
     for name, rule in rules.items():
         with job.attempt(name):
             sampler, counts = BD3LMSampler(max_new_tokens=40, var_length=False, **rule), Counter[str]()

@@ -86,6 +86,9 @@ def profile(device: torch.device) -> Jobs:
 
 def drafters(device: torch.device) -> Jobs:
     jobs = _commands(device, commands.check_model, DRAFTER_MODELS)
+    for (name, place), kind in itertools.product(commands.placements(device).items(), commands.DFLASH_SHAPES):
+        if name != "fsdp":
+            jobs[f"command {name} {kind}"] = _work(commands.check_dflash, commands.DFLASH_SHAPES[kind], place)
     for algo in DRAFTERS:
         rules = [_work(values.check_greedy_text, algo, reveal) for reveal in ("ar", "self_speculative")]
         jobs[f"sampling {algo}"] = _in_turn(*rules)

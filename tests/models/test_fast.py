@@ -9,12 +9,14 @@ import pytest
 import torch
 
 import bd3lm
+from bd3lm.models import kv_cache
 from bd3lm.models.backbones.dit import DiTBlock
 from bd3lm.models.fast import decoding, layers, timing
 from bd3lm.models.fast.fused_block import can_fuse
+from bd3lm.models.fast.llama import FusedLayer
 from bd3lm.models.weights import fingerprint
 from bd3lm.samplers import runner
-from tests.helpers import assert_same_state, joint_model, lines, make_model, spy, state
+from tests.helpers import FAMILIES, assert_same_state, joint_model, lines, make_model, spy, state
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN serves x86 only")
 
@@ -98,7 +100,7 @@ def test_mode_sample_packs_the_matrices_in_place_and_python_leaves_them(run, mon
     model, networks = joint_model(hidden_size=512, n_blocks=1), []
     model.save("model")
     before = fingerprint(model)
-    spy(monkeypatch, runner, "arrange_weights", lambda network, rows: networks.append(network))
+    spy(monkeypatch, runner, "arrange_weights", lambda network, *rows: networks.append(network))
 
     def matrices():
         return [m.weight for m in networks[-1].backbone.layers[0].modules() if hasattr(m, "is_packable")]
@@ -111,8 +113,47 @@ def test_mode_sample_packs_the_matrices_in_place_and_python_leaves_them(run, mon
     assert fingerprint(model) == before and len(networks) == 2
     weights = [weight.clone() for weight in matrices()]
     for rows in (4, 1):
-        decoding.arrange_weights(networks[-1], rows)
+        decoding.arrange_weights(networks[-1], rows, rows)
     torch.testing.assert_close(matrices(), weights, rtol=0, atol=0)
+
+
+@on_x86
+@pytest.mark.parametrize("family", FAMILIES)
+def test_fused_layers_and_sliced_products_give_the_plain_logits(monkeypatch, family):
+    monkeypatch.setattr(layers, "LARGE_WEIGHT", 1)
+    monkeypatch.setattr(
+        layers, "decoding_products", lambda rows: ["split" if rows == 1 else "packed", "torch"]
+    )
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    model, calls, logits = make_model("ar", family=family), [], []
+    spy(monkeypatch, layers, "_row_product", lambda *_: calls.append(1))
+
+    def decoded(prompts):
+        logits.clear()
+        sampler = bd3lm.BD3LMSampler(max_new_tokens=5, var_length=False)
+        sampler.generate(
+            model, prompts=prompts, seed=0, logits_processor=lambda _, x: logits.append(x.clone()) or x
+        )
+        return torch.cat(logits)
+
+    batches = ["abc"], ["abc", "d"]
+    expected = list(map(decoded, batches))
+    model.optimize_for_decoding()
+    torch.testing.assert_close(list(map(decoded, batches)), expected, atol=1e-4, rtol=0)
+    is_fused = isinstance(model.backbone.layers[0], FusedLayer)
+    assert calls and is_fused == (family in ("llama", "mistral", "qwen2", "qwen3"))
+
+
+def test_a_large_batch_in_bfloat16_attends_by_two_products(monkeypatch):
+    monkeypatch.setattr(layers, "_has_bfloat16_kernels", lambda: True)
+    q, (k, v) = torch.randn(32, 4, 3, 8), torch.randn(2, 32, 2, 9, 8)
+    mask = torch.zeros(32, 1, 3, 9).masked_fill(
+        torch.rand(32, 1, 3, 9).add(torch.eye(3, 9)) < 0.5, -torch.inf
+    )
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+    monkeypatch.delattr(kv_cache, "sdpa")
+    found = kv_cache.DecodeSDPA(mask.bfloat16(), 3).attend(q.bfloat16(), k.bfloat16(), v.bfloat16())
+    torch.testing.assert_close(found.float(), expected.transpose(1, 2), atol=0.05, rtol=0)
 
 
 def test_only_our_own_block_in_a_half_type_is_fused_and_only_where_it_fits(monkeypatch):

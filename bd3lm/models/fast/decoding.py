@@ -10,20 +10,12 @@ from torch import Tensor, nn
 from bd3lm.errors import UserError
 from bd3lm.models.backbones.dit import DiT
 from bd3lm.models.fast.fused_block import FusedBlock, can_fuse
-from bd3lm.models.fast.layers import (
-    DecodingLinear,
-    FastGELU,
-    FastLinear,
-    aligned,
-    decoding_products,
-    pack,
-    wide_linear,
-)
+from bd3lm.models.fast.layers import DecodingLinear, FastGELU, FastLinear, aligned, wide_linear
 from bd3lm.models.fast.llama import fuse_layers
 from bd3lm.models.network import Network
 from bd3lm.models.weights import has_hooks, replace_modules
 
-_MAX_WIDENED = 2**26  # A head with more numbers than this is not copied to float32.
+_MAX_COPIED = 2**26  # A head with more numbers than this is not copied, to float32 or to another layout.
 
 
 @torch.no_grad()
@@ -44,18 +36,17 @@ def optimize_for_decoding(network: Network) -> None:
         return
     head = backbone.head.projection
     replace_modules(backbone, lambda module: _for_head(module) if module is head else None)
-    for layer in backbone.layers:
-        replace_modules(layer, _for_layer)
+    for part in [backbone] if backbone.pretrained else backbone.layers:  # A drafter has more than layers.
+        replace_modules(part, lambda module: None if module is head else _for_layer(module))
     backbone.eval()  # The new modules too.
 
 
-def arrange_weights(network: Network, rows: int) -> None:
-    """Give converted weights the layout that is fastest for passes of so many rows. It serves others too."""
+def arrange_weights(network: Network, rows: int, head_rows: int) -> None:
+    """Lay converted weights out for passes of so many `rows`, of which the head gets `head_rows`."""
+    head = network.head.projection
     for module in network.modules():
-        if isinstance(module, DecodingLinear) and module.is_packable:
-            packed = module.weight.dtype == torch.bfloat16 or decoding_products(rows)[0] == "packed"
-            if packed != module.weight.is_mkldnn:
-                module.weight = pack(module.weight) if packed else module.weight.to_dense()
+        if isinstance(module, DecodingLinear):
+            module.arrange(head_rows if module is head else rows)
 
 
 class _LinearWithGELU(DecodingLinear):
@@ -85,10 +76,10 @@ def _for_head(layer: Any) -> nn.Module | None:
         return None
     if not layer.weight.is_cpu:
         return _AlignedHead(layer.weight, layer.bias)
-    if layer.weight.dtype != torch.float32 and layer.weight.numel() > _MAX_WIDENED:
+    if layer.weight.dtype != torch.float32 and layer.weight.numel() > _MAX_COPIED:
         return None
     head = DecodingLinear(layer.weight.float(), None if layer.bias is None else layer.bias.float())
-    head.is_packable = False  # It gets fewer rows than the layers do, and may be the embedding too.
+    head.is_packable = layer.weight.numel() <= _MAX_COPIED  # It may be the embedding too.
     return head
 
 

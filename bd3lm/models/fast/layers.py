@@ -54,11 +54,25 @@ class DecodingLinear(nn.Module):
         super().__init__()
         self.weight, self.bias = weight.detach(), None if bias is None else bias.detach()
         self.is_large = weight.numel() >= LARGE_WEIGHT and (is_cpu_float32(weight) or is_cpu_bfloat16(weight))
-        self.is_packable = self.is_large
+        self.is_packable = True
+        self._slices: Tensor | None = None
         if is_cpu_float32(weight):  # A small one is faster by columns.
             self.weight = self.weight.contiguous() if self.is_large else self.weight.T.contiguous().T
 
+    def arrange(self, rows: int) -> None:
+        """Give the weight the layout that is fastest for so many rows. It serves other numbers too."""
+        if not self.is_large:
+            return
+        fastest = "packed" if self.weight.dtype == torch.bfloat16 else decoding_products(rows)[0]
+        if (packed := fastest == "packed" and self.is_packable) != self.weight.is_mkldnn:
+            self.weight = pack(self.weight) if packed else self.weight.to_dense()
+        parts, self._slices = torch.get_num_threads(), None
+        if fastest == "split" and rows == 1 and self.bias is None and len(self.weight) % parts == 0:
+            self._slices = self.weight.unflatten(0, (parts, -1))
+
     def forward(self, x: Tensor) -> Tensor:
+        if self._slices is not None and x.numel() == x.shape[-1]:
+            return _row_product(x, self._slices)
         if not self.is_large:
             return F.linear(x, self.weight, self.bias)
         return (onednn if self.weight.is_mkldnn else linear)(x, self.weight, self.bias)
@@ -158,9 +172,18 @@ def pack(weight: Tensor) -> Tensor:
 def _split(x: Tensor, weight: Tensor) -> Tensor:
     """Give each thread a slice of the weight. Some BLAS libraries run a thin product on one thread."""
     parts = torch.get_num_threads()
-    even = len(weight) // parts * parts
+    even = weight.shape[0] // parts * parts
+    if x.shape[0] == 1 and even == weight.shape[0]:
+        return _row_product(x, weight.view(parts, -1, x.shape[1]))
     out = torch.bmm(weight[:even].view(parts, -1, x.shape[1]), x.T.expand(parts, -1, -1)).flatten(0, 1)
     return (out if even == len(weight) else torch.cat([out, weight[even:] @ x.T])).T
+
+
+def _row_product(x: Tensor, slices: Tensor) -> Tensor:
+    """Do as `_split` does, for one row. `slices` is (threads, outputs / threads, inputs)."""
+    parts, _, width = slices.shape
+    column = x.as_strided((parts, width, 1), (0, x.stride(-1), width))
+    return torch.bmm(slices, column).view(*x.shape[:-1], -1)
 
 
 # Ways to compute x @ weight.T for a few rows. All but `packed` read the weight as it is.
@@ -257,7 +280,7 @@ def _time_training_products() -> str:
 def _time_decoding_products() -> list[list[str]]:
     def measure() -> list[list[str]]:
         names = list(_PRODUCTS) if _HAS_ONEDNN else ["torch", "split"]
-        plain = torch.ones(12, 1536, 768, device="cpu").unbind()  # More than a processor's cache holds.
+        plain = torch.ones(32, 768, 768, device="cpu").unbind()  # More than a processor's cache holds.
         weights = {name: list(map(pack, plain)) if name == "packed" else plain for name in names}
         x = torch.ones(max(_TIMED_ROWS), 768, device="cpu")
 
@@ -267,4 +290,4 @@ def _time_decoding_products() -> list[list[str]]:
 
         return [timing.fastest_first(names, functools.partial(work, rows)) for rows in _TIMED_ROWS]
 
-    return timing.once("decoding-products", measure)
+    return timing.once("thin-products", measure)

@@ -96,7 +96,9 @@ class FusedLayer(nn.Module):
         **unused: Any,
     ) -> Tensor:
         rows, seq, _ = x.shape
-        qkv = self.qkv(_unit(x, self.floor)).float().view(rows, seq, -1, self.head_dim).transpose(1, 2)
+        qkv = (
+            self.qkv.forward(_unit(x, self.floor)).float().view(rows, seq, -1, self.head_dim).transpose(1, 2)
+        )
         qk = qkv.narrow(1, 0, self.heads[0] + self.heads[1])
         if self.head_gains is not None:
             qk.copy_(_unit(qk, self.head_floor).mul_(self.head_gains))
@@ -104,9 +106,9 @@ class FusedLayer(nn.Module):
         q, k, v = qkv.split_with_sizes(self.heads, 1)
         if bd3lm_cache is not None:
             k, v = bd3lm_cache.extend(self.index, k, v)
-        x = x + self.out(bd3lm_plan.attend(q, k, v, self.scale).reshape(rows, seq, -1))
-        gate, up = self.gate_up(_unit(x, self.floor)).chunk(2, -1)
-        x = x + self.down(F.silu(gate).mul_(up))
+        x = x + self.out.forward(bd3lm_plan.attend(q, k, v, self.scale).reshape(rows, seq, -1))
+        gate, up = self.gate_up.forward(_unit(x, self.floor)).chunk(2, -1)
+        x = x + self.down.forward(F.silu(gate, inplace=True) * up)
         if bd3lm_taps is not None:
             bd3lm_taps[self.index] = x
         return x
