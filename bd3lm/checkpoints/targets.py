@@ -19,6 +19,7 @@ from bd3lm.models.weights import LazyTensors
 DRAFTER = "backbone.drafter."
 HOW_TO_NAME = "Name it with model.name_or_path=, or in Python with target=."
 _FACTS = {"hidden_size": "a width of {}", "n_blocks": "{} layers", "mask_id": "{} tokens"}
+_checksums: dict[object, str] = {}  # A job finds its target several times, and a checksum reads all of it.
 
 
 def find_target(name: str) -> Checkpoint:
@@ -29,10 +30,12 @@ def find_target(name: str) -> Checkpoint:
     name = str(path.resolve()) if path.is_dir() else name
     found = causal.converted(name, ModelConfig(**causal.pretrained().describe(name), algo="ar", block_size=1))
     config, weights = found.config, found.read_weights()
-    # One layer tells fine-tunes apart, and in bfloat16 a copy that was saved in that type still matches.
-    middle = {key: key for key in weights if f".{config.n_blocks // 2}." in key}
-    crc = checksum(LazyTensors.mapped(LazyTensors.renamed(weights, middle), Tensor.bfloat16))
-    config = replace(config, target=Target(name, crc, config.length))
+    files = sorted(path.glob("*.safetensors")) + sorted(path.glob("*.bin"))
+    stamp = name, *((file.name, file.stat().st_size, file.stat().st_ctime_ns) for file in files)
+    if stamp not in _checksums:  # In bfloat16, so that a copy which was saved in that type still matches.
+        own = LazyTensors.renamed(weights, {key: key for key in weights if key != causal.MASK})
+        _checksums[stamp] = checksum(LazyTensors.mapped(own, Tensor.bfloat16))
+    config = replace(config, target=Target(name, _checksums[stamp], config.length))
     return replace(found, config=config, read_weights=lambda: weights)
 
 
@@ -93,3 +96,9 @@ def without_target(weights: Mapping[str, Tensor], config: ModelConfig) -> Mappin
     if config.target is None:
         return weights
     return LazyTensors.renamed(weights, {name: name for name in weights if name.startswith(DRAFTER)})
+
+
+def target_identity(config: ModelConfig) -> list[object]:
+    """Return what decides the target's outputs, for the key of a cache."""
+    assert config.target is not None and config.transformer is not None
+    return [config.target.checksum, config.transformer.get("rope_parameters")]

@@ -13,9 +13,9 @@ from bd3lm.models.config import ModelConfig
 def with_all_options(config: ModelConfig) -> ModelConfig:
     """Check `config` and write out every option, so that a later change of a default alters no checkpoint."""
     config = replace(config, clean_causal=OBJECTIVES[config.algo].clean_causal)
+    BACKBONES[config.backbone].check(config)
     objective, process, noise = build_objective(config), build_process(config), build_noise(config)
     backbone = BACKBONES.options(config.backbone, config.backbone_options)
-    BACKBONES[config.backbone].check(config)
     if config.block_size != objective.resolve_block_size(config.block_size, config.length):
         raise UserError(f"algo={config.algo} cannot have block_size={config.block_size}.")
     if not (config.has_noise or process.absorbing):

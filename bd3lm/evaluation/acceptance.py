@@ -38,7 +38,7 @@ def acceptance_chances(network: Network, batch: DraftBatch, token_filter: TokenF
     logits, their_states, _ = (x if x is None else x[0] for x in predict(network, batch))
     assert logits is not None and their_states is not None
     labels, counts = batch.labels[0], batch.weight[0] > 0
-    ids = backbone.drafter.shortlisted(torch.arange(network.config.mask_id, device=labels.device))
+    ids = backbone.drafted_ids()
     if not token_filter.temperature:
         chances = ids[likeliest(logits.float())] == labels
     else:

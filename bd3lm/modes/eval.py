@@ -41,6 +41,11 @@ class EvalMode(Mode):
         self.batch_size = job.value("loader.eval_batch_size", Count)
 
     def check(self, initial: InitialModel) -> dict[str, str]:
+        if initial.config.target is not None:
+            raise UserError(
+                "mode=eval would score the target, and not its drafter. mode=sample gives the acceptance "
+                "length, and model=pretrained algo=ar scores the target."
+            )
         initial.check_attention("scoring", initial.config.pattern, self.device, self.dtype)
         self.require_memory(initial, floats=4)
         is_random = self.estimation.build(initial.config, self.order).is_random

@@ -14,6 +14,11 @@ log = logging.getLogger(__name__)
 
 
 def main(job: Job) -> None:
+    if job.config["model"]["name"] == "drafter":
+        from bd3lm.modes.train_drafter import PrepareDrafterMode  # It imports Lightning, which is slow.
+
+        PrepareDrafterMode.main(job)
+        return
     data = job.read(DataSettings)
     corpus = data.corpus()
     initial = initial_model(job, learns=True, has_prompts=data.prompt_field is not None)

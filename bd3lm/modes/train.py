@@ -164,7 +164,7 @@ class TrainMode(Mode):
             f"{len(rows):,} rows ({config.packing} packing, efficiency {rows.efficiency:.1%}). "
             f"Documents longer than a row: {cut:,}. Unigram entropy: {unigram:.3f} nats."
         )
-        hashes = {"train_data_hash": train.fingerprint(), "data_hash": valid.fingerprint()}
+        hashes = {"train_data_hash": self.data_hash(train), "data_hash": self.data_hash(valid)}
         task = Task(
             objective=build_objective(initial.config),
             build=initial.build_empty,
@@ -199,6 +199,9 @@ class TrainMode(Mode):
             if config.sampler and not chat:  # Our rows begin with BOS.
                 config = replace(config, sampler=config.sampler | {"inject_bos": True})
         return replace(initial, config=with_noise(config, *self.noise, train.has_prompts))
+
+    def data_hash(self, store: TokenStore) -> str:
+        return store.fingerprint()
 
     def fit(self, task: Task) -> None:
         self.training.fit(task)

@@ -3,6 +3,7 @@
 import functools
 import logging
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -15,6 +16,7 @@ from bd3lm.errors import UserError
 from bd3lm.jobs.initial_model import InitialModel
 from bd3lm.jobs.job import Job
 from bd3lm.models.weights import LazyTensors
+from bd3lm.modes.base import packed
 from bd3lm.modes.sample import read_sampling
 from bd3lm.modes.train import TrainMode
 from bd3lm.samplers.params import SamplerSettings
@@ -52,25 +54,17 @@ class DrafterMode(TrainMode):
         self.data = job.read(DataSettings)
         if self.data.source == "pydoc":
             raise UserError("A drafter needs prompts: name them with data=files data.train=..., or data=hub.")
-        # A prompt needs no response here.
-        first = (
-            self.data.prompt_field[0] if isinstance(self.data.prompt_field, list) else self.data.prompt_field
-        )
-        self.corpus = self.data.model_copy(
-            update={"response_field": self.data.response_field or first}
-        ).corpus()
+        # `read_items` chooses the fields. The readers only need one that a table's header must have.
+        names = self.data.prompt_field or ("prompt" if self.data.response_field else None)
+        first = names[0] if isinstance(names, list) else names
+        self.corpus = self.data.model_copy(update={"prompt_field": names, "response_field": first}).corpus()
 
     def _sampling(self, initial: InitialModel) -> SamplerSettings:
         """Return the settings with which the target answers."""
-        usual = {
-            "num_samples": 1,
-            "batch_size": _ANSWERS_AT_ONCE,
-            "max_new_tokens": initial.config.length // 2,
-        }
-        changes: dict[str, Any] = {
-            key: value for key, value in usual.items() if key not in self._explicit_keys
-        }
-        changes |= {"reveal": "ar", "prompt": "?", "prompts_file": None, "template": None, "length": None}
+        usual = {"num_samples": 1, "batch_size": _ANSWERS_AT_ONCE}
+        changes: dict[str, Any] = {k: value for k, value in usual.items() if k not in self._explicit_keys}
+        # The data has the prompts. Naming a file keeps the defaults that are meant for a job with prompts.
+        changes |= {"reveal": "ar", "prompt": None, "prompts_file": "data", "template": None, "length": None}
         asked = self._asked.model_copy(update=changes)
         return asked.with_model_defaults(initial.config, initial.tokenizer, [*self._explicit_keys, "reveal"])
 
@@ -96,6 +90,11 @@ class DrafterMode(TrainMode):
             wanted = valid.wanted() | wanted
         if wanted:
             self.answers.complete(wanted, lambda: self.load(initial))
+        else:
+            log.warning(
+                "No record is a bare prompt, so the target writes none of this data. Unless it has written "
+                "it before, val_acceptance_length is not what decoding gives. See data.prompt_field."
+            )
         return initial
 
     def fitted_to_data(self, initial: InitialModel, train: TokenStore) -> InitialModel:
@@ -113,10 +112,14 @@ class DrafterMode(TrainMode):
         weights = LazyTensors.mapped(start.read_weights()) | {f"{DRAFTER}vocabulary": torch.from_numpy(ids)}
         return replace(initial, config=config, converted=replace(start, read_weights=lambda: weights))
 
+    def data_hash(self, store: TokenStore) -> str:
+        """A store's own hash goes by the prompts, so that of the answers' settings is added."""
+        return f"{store.fingerprint()}-{self.answers.key[:8]}"
+
     def fit(self, task: Task) -> None:
         token_filter = self.answers.builder.token_filter
         setup = DrafterSetup(token_filter, self.dtype, self.corpus.cache_dir, self.cache_gigabytes)
-        identity = task.identity | {"answers": self.answers.key}
+        identity = {"answers": self.answers.key} | task.identity
         labels = task.provenance | {"temperature": token_filter.temperature}
         module = functools.partial(DrafterModule, setup)
         super().fit(replace(task, module=module, identity=identity, provenance=labels))
@@ -126,6 +129,15 @@ class DrafterMode(TrainMode):
             "val_acceptance_length %(val_acceptance_length).3f. mode=tradeoff shows the time it saves.",
             metrics,
         )
+
+
+class PrepareDrafterMode(DrafterMode):
+    """`mode=prepare` writes the answers and tokenizes them, as the training job with these settings would."""
+
+    def run(self, initial: InitialModel, folder: Path) -> None:
+        train, valid = self.corpus.splits(self.prepared(initial).encoder)
+        packed(train, initial, show=True)
+        log.info(f"{len(train):,} documents and {len(valid):,} held out are in {self.corpus.cache_dir}.")
 
 
 def _commonest_tokens(store: TokenStore, vocab_size: int, size: int | str) -> np.ndarray:

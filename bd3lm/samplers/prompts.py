@@ -18,6 +18,7 @@ from bd3lm.errors import UserError
 log = logging.getLogger(__name__)
 
 Prompt = str | Sequence[int] | Messages | Mapping[str, Any]
+CHAT_ONLY = "which only a model trained on conversations gets"
 _FIELDS = Fields("prompt")
 
 
@@ -63,7 +64,7 @@ def _of_record(record: Mapping[str, Any], where: str, notes: Counter[str]) -> Pa
     else:
         return None
     for key in filter(fields.get, (*conversations.SYSTEM, "history", "tools")):
-        notes[f"records have a field {key}, which only a model trained on conversations gets"] += 1
+        notes[f"records have a field {key}, {CHAT_ONLY}"] += 1
     return ParsedPrompt(_conversation(turns, fields, where) if text else "", template or None, text)
 
 
@@ -85,16 +86,18 @@ def parse_prompt(prompt: Any) -> ParsedPrompt:
 def read_prompts(path: str, encoding: str | None = None) -> list[ParsedPrompt]:
     """Read a prompt from each line of a `.txt` file that is not blank, or each record of another file."""
     source = FileSource("sampling.prompts_file", [path], _FIELDS, "file", encoding)
-    parsed: list[ParsedPrompt] = []
+    parsed, notes = list[ParsedPrompt](), Counter[str]()
     for file in source.files:
         if file_format(file) == PLAIN[0]:
             parsed += prompts_of_lines(file, encoding)
         elif file_format(file) in RECORDS:
-            parsed += prompts_of_records(*source.records(file), "sampling.prompts_file")
+            parsed += prompts_of_records(*source.records(file), notes)
         elif file_format(file) == ".bin":
             raise UserError(f"sampling.prompts_file: {file} holds token ids, not prompts.")
         else:
             parsed += [ParsedPrompt(document.text) for document in source.read(file)]
+    for note, count in notes.items():
+        log.warning("sampling.prompts_file: %d %s.", count, note)
     if not parsed:
         raise UserError(f"sampling.prompts_file: {path} holds no prompt.")
     return parsed
@@ -107,9 +110,11 @@ def prompts_of_lines(file: Path, encoding: str | None) -> list[ParsedPrompt]:
     return [ParsedPrompt(line) for line in lines if line.strip()]
 
 
-def prompts_of_records(records: Iterable[tuple[int, Any]], source: str, title: str) -> list[ParsedPrompt]:
-    """`source` and a record's number tell where it stands. `title` names all of them in a warning."""
-    parsed, column, notes = [], None, Counter[str]()
+def prompts_of_records(
+    records: Iterable[tuple[int, Any]], source: str, notes: Counter[str]
+) -> list[ParsedPrompt]:
+    """`source` and a record's number tell where it stands. `notes` counts what is left out."""
+    parsed, column = [], None
     for number, outer in records:
         where = f"{source} {number}"
         for item in _FIELDS.unwrap(outer):
@@ -124,6 +129,4 @@ def prompts_of_records(records: Iterable[tuple[int, Any]], source: str, title: s
                 found = found._replace(content=content._replace(messages=content.messages[:-1]))
                 notes["conversations end in an answer, which is left out"] += 1
             parsed.append(found)
-    for note, count in notes.items():
-        log.warning("%s: %d %s.", title, count, note)
     return parsed

@@ -73,6 +73,8 @@ class RequestBuilder:
     ) -> None:
         defaults, given = build_objective(config).sampling_defaults(tokenizer), params.model_fields_set
         own = {k: value for k, value in defaults.items() if k not in given or getattr(params, k) == "auto"}
+        if params.length or params.template is not None:
+            own.pop("max_new_tokens", None)
         self._bos_is_chosen = "inject_bos" not in own
         self.params = params = params.model_copy(update=own)
         self.config, self.tokenizer = config, tokenizer

@@ -21,7 +21,7 @@ _NAMES = {
     "train_data_hash": "the training data",
     "data_hash": "the validation data",
     "tokenizer_hash": "the tokenizer",
-    "answers": "the hash of the answers' sampling.* settings",
+    "answers": "the hash of the target and the answers' sampling.* settings",
     "rewards": "the reward",
     "start_weights": "the starting checkpoint",
 }

@@ -62,7 +62,7 @@ def test_our_drafter_knows_its_target_wherever_that_lies(tmp_path, run, refused)
         bd3lm.load("drafter")
     torch.testing.assert_close(bd3lm.load("drafter", target="moved").draft_log_probs([0, 1, 2]), expected)
     bd3lm.load("drafter", target=edited("moved", "halved", tensors=lambda name, x: x.bfloat16()))
-    tuned = edited("moved", "tuned", tensors=lambda name, x: x * 1.1 if "v_proj" in name else x)
+    tuned = edited("moved", "tuned", tensors=lambda name, x: x * 1.1 if "model.norm" in name else x)
     run(".", "mode=export", "checkpoint=drafter", "model.name_or_path=moved", "export.format=dflash")
     for folder in ("drafter", "export"):
         message = refused("mode=sample", f"checkpoint={folder}", f"model.name_or_path={tuned}")

@@ -115,6 +115,7 @@ def test_only_records_without_an_answer_are_answered(run, arguments, written, tm
     records = [
         {"prompt": "one?"},
         {"messages": [ask]},
+        {"messages": [ask | {"content": "ten?"}, say | {"content": ""}]},
         {"instruction": "three?"},
         {"prompt": "four?", "answer": "4"},
     ]
@@ -131,17 +132,38 @@ def test_only_records_without_an_answer_are_answered(run, arguments, written, tm
         "data.valid=valid.jsonl",
     )
     words = sorted(re.search(r"[a-z]+\?", sample.prompt)[0] for sample in written)
-    assert words == sorted(["one?", "two?", "three?", "four?", "seven?", "eight?", "nine?"])
+    assert words == sorted(["one?", "two?", "three?", "four?", "seven?", "eight?", "nine?", "ten?"])
     caches = (json.loads(path.read_text()) for path in tmp_path.glob("cache/bd3lm/tokens-*/meta.json"))
-    assert sorted((meta["documents"], meta["skipped"]) for meta in caches) == [(1, 0), (12, 1)]
+    assert sorted((meta["documents"], meta["skipped"]) for meta in caches) == [(1, 0), (13, 1)]
     asked = next(sample for sample in written if sample.prompt == "one?")
     assert asked.token_ids == greedy("<s>one?</s><s>" if chat else "one?", target="target")
 
 
-def test_named_fields_choose_the_prompt_and_the_answer(run, arguments, written):
+def test_a_target_with_other_weights_or_stops_answers_anew(run, arguments, written):
+    shutil.copytree(TARGET, "target")
+    prepare = *arguments, "mode=prepare", "model.name_or_path=target"
+    run("first", *prepare)
+    first = run("trained", *arguments)
+    assert len(written) == len(PROMPTS)
+    Path("target/generation_config.json").write_text(f'{{"eos_token_id": [1, {written[0].token_ids[3]}]}}')
+    assert run("stops", *prepare, "mode=train")["data_hash"] != first["data_hash"]
+    weights = safetensors.torch.load_file("target/model.safetensors")
+    safetensors.torch.save_file(
+        weights | {"lm_head.weight": -weights["lm_head.weight"]}, "target/model.safetensors"
+    )
+    run("weights", *prepare)
+    assert len(written) == 3 * len(PROMPTS)
+
+
+def test_named_fields_choose_the_prompt_and_the_answer(run, refused, arguments, written):
+    write("done.jsonl", [{"prompt": text, "completion": "given.", "a": "too."} for text in PROMPTS])
+    for number, field in enumerate(["data.prompt_field=prompt", "data.response_field=a"]):
+        run(f"done-{number}", *arguments, "mode=prepare", "data.train=done.jsonl", field)
+    assert not written
     write("qa.jsonl", [{"q": text, "a": "given." * (n % 2)} for n, text in enumerate(PROMPTS)])
     run("pairs", *arguments, "data.train=qa.jsonl", "data.prompt_field=q", "data.response_field=a")
     assert sorted(sample.prompt for sample in written) == sorted(PROMPTS[::2])
+    assert "Choose with data.prompt_field" in refused(*arguments, "data.train=qa.jsonl")
     run("prompts", *arguments, "data.train=qa.jsonl", "data.prompt_field=q")
     assert sorted(sample.prompt for sample in written) == sorted(PROMPTS)
 
@@ -222,6 +244,7 @@ def test_another_groups_drafter_trains_on_and_serves_every_mode(run, arguments, 
         (["algo=joint"], "leave out algo="),
         (["strategy=fsdp"], "Use strategy=ddp"),
         (["model.lora.rank=4"], "neither"),
+        (["then=[eval]"], "mode=eval would score the target"),
         (["mode=sample"], "needs its checkpoint="),
         (["model.name_or_path=null"], "model=drafter needs model.name_or_path"),
     ],

@@ -28,7 +28,7 @@ _FIGURES = {
     "val_nelbo": "Validation NELBO, nats per token",
     "val_ar_nll": "Validation NLL of the AR stream, nats per token",
     "val_reward": "Validation reward",
-    "val_acceptance_length": "Validation acceptance length, tokens for each pass of the target",
+    "val_acceptance_length": "Validation acceptance length, before the export",
     "nelbo": "NELBO, nats per token",
     "nll": "NLL, nats per token",
     "ar_nll": "NLL of the AR stream, nats per token",

@@ -139,5 +139,8 @@ class DFlashFormat(ExportFormat):
     def caveats(self) -> list[str]:
         notes = [] if self._target else ["The export does not name its target, which is a local folder."]
         if size := self._shape["vocab_size"]:
-            notes.append(f"It learned to draft the {size:,} commonest tokens. This layout drafts from all.")
+            notes.append(
+                f"It was trained and validated on the {size:,} commonest tokens. The export drafts from all, "
+                "so its acceptance length may differ: mode=sample on the export measures that."
+            )
         return notes + ["transformers does not run DSpark."] * bool(self._shape["markov_rank"])

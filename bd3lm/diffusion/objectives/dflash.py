@@ -217,7 +217,7 @@ class DFlashObjective(AR):
         log_q = logits.log_softmax(-1, dtype=torch.float32)  # (rows, anchors, drafts, drafted vocabulary)
 
         # A true token that is never drafted teaches nothing.
-        ids = backbone.drafter.shortlisted(torch.arange(self.config.mask_id, device=logits.device))
+        ids = backbone.drafted_ids()
         columns = torch.searchsorted(ids, batch.labels).clamp(max=len(ids) - 1)
         costs = {"ce": -log_q.gather(-1, columns[..., None])[..., 0] * (ids[columns] == batch.labels)}
 
@@ -249,6 +249,7 @@ class DFlashObjective(AR):
             "p_nucleus": float(own.get("top_p", 1)),
             "repetition_penalty": float(own.get("repetition_penalty", 1)),
             "inject_bos": tokenizer.adds_bos,
+            "max_new_tokens": self.config.length // 2,
             "var_length": True,
             "entropy_threshold": 0.0,
         }

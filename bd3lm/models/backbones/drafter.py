@@ -59,7 +59,7 @@ class DrafterBackbone(PretrainedBackbone):
     def check(cls, config: ModelConfig) -> None:
         if config.target is None:
             raise UserError("To train a drafter, use model=drafter with model.name_or_path.")
-        if config.has_noise or config.dropout:
+        if config.has_noise or config.clean_causal or config.dropout:
             raise UserError("A drafter's target stays as it is: leave out algo= and model.dropout.")
         if not 2 <= config.draft_block <= 64:
             raise UserError(f"A drafter's block_size must be from 2 to 64, not {config.draft_block}.")
@@ -100,6 +100,12 @@ class DrafterBackbone(PretrainedBackbone):
         hidden = super().forward(tokens, positions, plan, None, cache, rows, bd3lm_taps=taps)
         self.drafter.read(torch.cat([taps[n] for n in self.settings.target_layers], -1), positions, cache)
         return hidden
+
+    def drafted_ids(self) -> Tensor:
+        """Return the ids that the columns of its logits stand for."""
+        return self.drafter.shortlisted(
+            torch.arange(self.lm.config.vocab_size, device=self.mask_embedding.device)
+        )
 
     def draft_tables(self) -> tuple[Tensor, Tensor | None]:
         """Return the rows of the target's head, and of the bigram term's, for the tokens that it drafts."""
@@ -143,5 +149,5 @@ class DrafterBackbone(PretrainedBackbone):
         """Spread (..., drafted vocabulary) over the target's, with `rest` for all other tokens."""
         if self.drafter.vocabulary is None:
             return values
-        whole = values.new_full((*values.shape[:-1], self.mask_id), rest)
+        whole = values.new_full((*values.shape[:-1], self.lm.config.vocab_size), rest)
         return whole.index_copy_(-1, self.drafter.vocabulary, values)

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from filelock import FileLock
 
 from bd3lm import ranks
+from bd3lm.checkpoints.targets import target_identity
 from bd3lm.data.documents import Document, Part, content_hash
 from bd3lm.data.sources import DataSettings
 from bd3lm.data.tokenizer import Tokenizer
@@ -21,9 +23,10 @@ from bd3lm.samplers.engine import Engine
 from bd3lm.samplers.outputs import Sample, to_sample
 from bd3lm.samplers.params import SamplerSettings, SamplingParams
 from bd3lm.samplers.partial_results import PartialResults
-from bd3lm.samplers.prompts import ParsedPrompt
+from bd3lm.samplers.prompts import CHAT_ONLY, ParsedPrompt
 from bd3lm.samplers.requests import Request, RequestBuilder
 from bd3lm.samplers.sequence import Sequence
+from bd3lm.samplers.stops import stop_ids
 from bd3lm.storage import cannot_write
 from bd3lm.terminal import console, progress_bar
 from bd3lm.training.drafter.records import answered, read_items
@@ -42,13 +45,12 @@ class Answers:
     def __init__(
         self, config: ModelConfig, tokenizer: Tokenizer, sampling: SamplerSettings, cache_dir: Path
     ) -> None:
-        assert config.target is not None
         self.config, self.sampling = config, sampling
         self.builder = RequestBuilder(sampling, config, tokenizer)
         params = [getattr(sampling, name) for name in SamplingParams.model_fields if name != "seed"]
-        decisive = [config.target.checksum, tokenizer.fingerprint(), params, sampling.guidance]
-        decisive += [sampling.denoiser, sampling.options]
-        self.key = hashlib.sha256(repr(decisive).encode()).hexdigest()[:24]
+        identity = [*target_identity(config), tokenizer.fingerprint(), sorted(stop_ids(config, tokenizer))]
+        identity += [params, sampling.guidance, sampling.denoiser, sampling.options]
+        self.key = hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
         self.folder = cache_dir / f"answers-{self.key}"
         self._file = PartialResults(self.folder, self.key, "answers")
         self.samples: dict[int, Sample] = {}
@@ -69,7 +71,8 @@ class Answers:
                 missing.sort(key=lambda number: wanted[number].length)  # A batch pays for its longest.
                 log.info(
                     f"The target has {len(missing):,} answers to write, and {len(wanted) - len(missing):,} "
-                    f"from before. They are kept in {self.folder}."
+                    f"from before, of up to {self.sampling.max_new_tokens} tokens at temperature "
+                    f"{self.sampling.temperature:g}. They are kept in {self.folder}."
                 )
                 mine = [Sequence(number, wanted[number], seed=number) for number in missing[ranks.share()]]
                 for part in ranks.gather(self._write(load(), mine) if mine else {}):
@@ -104,16 +107,21 @@ class AnsweredSource:
     def __init__(self, source: Any, data: DataSettings, answers: Answers) -> None:
         self.source, self.data, self.answers, self.chat = source, data, answers, answers.config.chat
 
-    def _items(self) -> Iterator[Document | ParsedPrompt]:
-        for item in read_items(self.source, self.data, self.chat):
+    def _items(self, notes: Counter[str]) -> Iterator[Document | ParsedPrompt]:
+        for item in read_items(self.source, self.data, self.chat, notes):
             if isinstance(item, ParsedPrompt) and not item.content:
                 yield Document(notes=["records were skipped, as their prompt is empty"])
             else:
                 yield item
 
     def wanted(self) -> dict[int, Request]:
-        prompts = (item for item in self._items() if isinstance(item, ParsedPrompt))
-        return {number: x for prompt in prompts for number, x in self.answers.requests(prompt).items()}
+        notes = Counter[str]()
+        prompts = (item for item in self._items(notes) if isinstance(item, ParsedPrompt))
+        requests = {number: x for prompt in prompts for number, x in self.answers.requests(prompt).items()}
+        for note, count in notes.items():
+            if not (self.chat and note.endswith(CHAT_ONLY)):
+                log.warning("%d %s.", count, note)
+        return requests
 
     def identity(self) -> object:
         fields = [self.data.prompt_field, self.data.response_field]
@@ -126,7 +134,7 @@ class AnsweredSource:
         ]
 
     def documents(self) -> Iterator[Document]:
-        for item in self._items():
+        for item in self._items(Counter()):
             if isinstance(item, Document):
                 yield item
                 continue

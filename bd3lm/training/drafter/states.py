@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from bd3lm.checkpoints.targets import target_identity
 from bd3lm.data.batch import Role
 from bd3lm.diffusion.objectives.dflash import DraftBatch, target_states
 from bd3lm.models.network import Inputs, Network
@@ -29,9 +30,8 @@ class StateCache:
 
     def __init__(self, cache_dir: Path, network: Network, dtype: torch.dtype, max_bytes: float) -> None:
         config = network.config
-        assert config.target is not None
-        decisive = [config.target.checksum, config.backbone_options["drafter"]["target_layers"], dtype]
-        self.folder = cache_dir / f"states-{hashlib.sha256(repr(decisive).encode()).hexdigest()[:24]}"
+        key = [*target_identity(config), config.backbone_options["drafter"]["target_layers"], dtype]
+        self.folder = cache_dir / f"states-{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
         self.network, self.max_bytes = network, max_bytes
         self.size = sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
 
