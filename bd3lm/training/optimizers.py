@@ -8,7 +8,7 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
-from bd3lm.models.fast.layers import linear
+from bd3lm.models.fast.layers import has_bfloat16_kernels, linear
 from bd3lm.ranks import full_tensor, placed_like
 from bd3lm.settings import BelowOne, NonNegative, checked
 
@@ -60,8 +60,9 @@ class Muon(AdamW):
         stacks = [(s, alike[s][at : at + n]) for s, n in sizes.items() for at in range(0, len(alike[s]), n)]
         for shape, parameters in stacks:
             directions = torch.stack([self._direction(parameter) for parameter in parameters])
+            in_half = directions.is_cuda or (torch.is_autocast_enabled("cpu") and has_bfloat16_kernels())
             with torch.autocast(directions.device.type, enabled=False):
-                updates = orthogonalise(directions.bfloat16() if directions.is_cuda else directions)
+                updates = orthogonalise(directions.bfloat16() if in_half else directions)
             for parameter, update in zip(parameters, updates, strict=True):
                 parameter.mul_(1 - group["lr"] * group["weight_decay"])
                 parameter.add_(placed_like(update, parameter), alpha=-0.2 * max(shape) ** 0.5 * group["lr"])

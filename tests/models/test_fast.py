@@ -145,7 +145,7 @@ def test_fused_layers_and_sliced_products_give_the_plain_logits(monkeypatch, fam
 
 
 def test_a_large_batch_in_bfloat16_attends_by_two_products(monkeypatch):
-    monkeypatch.setattr(layers, "_has_bfloat16_kernels", lambda: True)
+    monkeypatch.setattr(layers, "has_bfloat16_kernels", lambda: True)
     q, (k, v) = torch.randn(32, 4, 3, 8), torch.randn(2, 32, 2, 9, 8)
     mask = torch.zeros(32, 1, 3, 9).masked_fill(
         torch.rand(32, 1, 3, 9).add(torch.eye(3, 9)) < 0.5, -torch.inf

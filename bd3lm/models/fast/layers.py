@@ -94,11 +94,11 @@ def is_cpu_float32(x: Tensor) -> bool:
 
 def is_cpu_bfloat16(x: Tensor) -> bool:
     """Whether `x` is bfloat16, on a processor for which oneDNN has kernels of that type."""
-    return x.is_cpu and x.dtype == torch.bfloat16 and _has_bfloat16_kernels()
+    return x.is_cpu and x.dtype == torch.bfloat16 and has_bfloat16_kernels()
 
 
 @functools.cache
-def _has_bfloat16_kernels() -> bool:
+def has_bfloat16_kernels() -> bool:
     return _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
