@@ -300,7 +300,7 @@ def _for_saved_drafter(job: Job, explicit: ModelOverrides, saved: Checkpoint) ->
     """A drafter keeps its shape and its loss. The keys that `model=drafter` brings do not change them."""
     own, asked = saved.config.backbone_options["drafter"], explicit.backbone_options.get("drafter", {})
     for name in job.explicit_names("model.drafter"):
-        if name in asked and asked[name] != own.get(name):
+        if asked.get(name) not in (None, "auto", own.get(name)):
             raise UserError(f"model.drafter.{name}={asked[name]} contradicts {saved.path}. Leave it out.")
     typed = {name: value for name, value in explicit.algo_options.items() if f"algo.{name}" in job.overrides}
     return explicit.model_copy(update={"backbone_options": {}, "algo_options": typed})

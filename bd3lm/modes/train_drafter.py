@@ -113,7 +113,7 @@ class DrafterMode(TrainMode):
         return replace(initial, config=config, converted=replace(start, read_weights=lambda: weights))
 
     def data_hash(self, store: TokenStore) -> str:
-        """A store's own hash goes by the prompts, so that of the answers' settings is added."""
+        """The store knows the target's answers by their prompts, so their settings' hash is added."""
         return f"{store.fingerprint()}-{self.answers.key[:8]}"
 
     def fit(self, task: Task) -> None:

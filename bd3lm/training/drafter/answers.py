@@ -14,6 +14,7 @@ from filelock import FileLock
 from bd3lm import ranks
 from bd3lm.checkpoints.targets import target_identity
 from bd3lm.data.documents import Document, Part, content_hash
+from bd3lm.data.passages import prompt_hash
 from bd3lm.data.sources import DataSettings
 from bd3lm.data.tokenizer import Tokenizer
 from bd3lm.errors import UserError
@@ -143,6 +144,8 @@ class AnsweredSource:
                     raise UserError("The data changed while it was read. Run this again once it is complete.")
                 # The ids stay as they were written. Encoding the text could give others, and a false EOS.
                 document, ids = answered(item, sample.text, self.chat), [*request.prefix, *sample.token_ids]
-                size, key = len(sample.text.encode()), document.hash()
+                # It has its prompt's hash, so that all answers to a prompt are held out together.
+                asked = document.conversation.messages[:-1] if document.conversation else str(document.prompt)
+                size, key = len(sample.text.encode()), prompt_hash(asked)
                 part = Part(ids[1:-1], len(request.prefix) - 1, size, key, ids[0], ids[-1], key)
-                yield document._replace(encoded=part)
+                yield document._replace(encoded=part, shared_hash=key)

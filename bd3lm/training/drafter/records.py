@@ -10,7 +10,6 @@ from bd3lm.data.documents import Conversation, Document, field_key
 from bd3lm.data.fields import Fields, is_text
 from bd3lm.data.files import FileSource
 from bd3lm.data.folders import PLAIN, RECORDS, file_format
-from bd3lm.data.passages import prompt_hash
 from bd3lm.data.sources import DataSettings
 from bd3lm.errors import UserError
 from bd3lm.samplers.prompts import ParsedPrompt, prompts_of_lines, prompts_of_records
@@ -37,15 +36,14 @@ def read_items(
 
 
 def answered(prompt: ParsedPrompt, answer: str, chat: bool) -> Document:
-    """Join a prompt and its answer. All answers to a prompt get one hash, and so are held out together."""
+    """Join a prompt and its answer."""
     content = prompt.content if chat or prompt.plain is None else prompt.plain
     if isinstance(content, str) and not chat:
-        return Document(answer, content, shared_hash=prompt_hash(content))
+        return Document(answer, content)
     if isinstance(content, str):
         content = Conversation([{"role": "user", "content": content}], (), {})
     messages = [*content.messages, {"role": "assistant", "content": answer}]
-    whole = Conversation(messages, [len(content.messages)], content.options)
-    return Document(conversation=whole, shared_hash=prompt_hash(content.messages))
+    return Document(conversation=Conversation(messages, [len(content.messages)], content.options))
 
 
 def _of_table(
