@@ -16,7 +16,8 @@ from tests.helpers import ROOT, make_batch, make_model, objective_entries, toy
 
 
 def choices(group):
-    return sorted(path.stem for path in (CONFIGS / group).glob("*.yaml"))
+    """Those of `model=drafter` go with nothing else, and have tests of their own."""
+    return sorted({path.stem for path in (CONFIGS / group).glob("*.yaml")} - {"dflash", "drafter"})
 
 
 def documented(algo, process):

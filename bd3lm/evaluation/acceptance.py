@@ -5,6 +5,8 @@ min(1, q(x) / p(x)), where q is the drafter's distribution and p the target's. T
 token is the anchor of a round, and so the expected numbers of rounds and of accepted drafts.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,50 +18,59 @@ from bd3lm.diffusion.objectives.dflash import DraftBatch, draft_batch, possible_
 from bd3lm.models.network import Network
 from bd3lm.samplers.filters import TokenFilter, likeliest
 
-_ANCHORS_AT_ONCE = 128
-
-
-def every_anchor(network: Network, row: PackedBatch) -> list[DraftBatch]:
-    """Return batches that have, between them, a block at each token of one `row` that can be an anchor."""
-    anchors = np.flatnonzero(possible_anchors(row)[0])
-    batches = []
-    for first in range(0, len(anchors), _ANCHORS_AT_ONCE):
-        own = anchors[None, first : first + _ANCHORS_AT_ONCE]
-        padding = (0, 0), (0, min(_ANCHORS_AT_ONCE, row.row_length) - own.size)  # So the shapes are the same.
-        batch = draft_batch(network.config, row, np.pad(own, padding), np.pad(np.ones(own.shape), padding))
-        batches.append(batch.to(network.device))
-    return batches
+_AT_ONCE = 128  # Anchors in a pass, or positions in a call of the head.
 
 
 @torch.no_grad()
-def acceptance_chances(network: Network, batch: DraftBatch, token_filter: TokenFilter) -> np.ndarray:
-    """Return (anchors, drafts) for one row: the chance that a draft is accepted, if all before it were."""
-    backbone: Any = network.backbone
-    logits, their_states, _ = (x if x is None else x[0] for x in predict(network, batch))
-    assert logits is not None and their_states is not None
-    labels, counts = batch.labels[0], batch.weight[0] > 0
-    ids = backbone.drafted_ids()
+def expected_rounds(
+    network: Network, row: PackedBatch, token_filter: TokenFilter, states_of: Callable[[DraftBatch], Tensor]
+) -> np.ndarray:
+    """Return (answers, 2) for one `row`: the expected numbers of rounds, and of accepted drafts.
+
+    `states_of` gives a batch's `target_states`.
+    """
+    anchors, size = np.flatnonzero(possible_anchors(row)[0]), min(_AT_ONCE, row.row_length)
+    states, target_probs, chances = None, None, []
+    for first in range(0, len(anchors), size):
+        own = anchors[None, first : first + size]
+        padded = np.pad(own, ((0, 0), (0, size - own.size)))  # So that all passes have one shape.
+        batch = draft_batch(network.config, row, padded, np.ones(padded.shape)).to(network.device)
+        if states is None:
+            states = states_of(batch)
+            target_probs = _target_probs(network, row, states, token_filter)
+        chances.append(
+            _chances(network, replace(batch, states=states), token_filter, target_probs)[: own.size]
+        )
+    return _count(row, np.concatenate(chances)) if chances else np.zeros((0, 2))
+
+
+def _target_probs(
+    network: Network, row: PackedBatch, states: Tensor, token_filter: TokenFilter
+) -> Tensor | None:
+    """Return (length,): the target's probability of the token after each position. Greedy needs none."""
     if not token_filter.temperature:
-        chances = ids[likeliest(logits.float())] == labels
+        return None
+    last = states[0, :, -network.config.hidden_size :]
+    following = row.tokens.roll(-1)[:, None].to(states.device)
+    parts = zip(last.split(_AT_ONCE), following.split(_AT_ONCE), strict=True)
+    return torch.cat([token_filter(network.head.logits(x)).gather(1, ids)[:, 0] for x, ids in parts])
+
+
+def _chances(network: Network, batch: DraftBatch, token_filter: TokenFilter, p: Tensor | None) -> np.ndarray:
+    """Return (anchors, drafts): the chance that a draft is accepted, if all before it were."""
+    backbone: Any = network.backbone
+    logits, labels, ids = predict(network, batch).logits[0].float(), batch.labels[0], backbone.drafted_ids()
+    if p is None:
+        chances = ids[likeliest(logits)] == labels
     else:
-        is_label = ids == labels[..., None]
-        q = (token_filter(logits.float()) * is_label).sum(-1)
-        chances = (q / _target_probs(network, batch, their_states, token_filter)).nan_to_num(0).clamp(max=1)
-    return (chances * counts)[counts[:, 0]].double().cpu().numpy()
+        q = (token_filter(logits) * (ids == labels[..., None])).sum(-1)
+        columns = batch.anchors[0, :, None] + torch.arange(labels.shape[1], device=labels.device)
+        chances = (q / p[columns.clamp(max=len(p) - 1)]).nan_to_num(0).clamp(max=1)
+    return (chances * batch.weight[0]).double().cpu().numpy()
 
 
-def _target_probs(network: Network, batch: DraftBatch, states: Tensor, token_filter: TokenFilter) -> Tensor:
-    """Return the target's probability of each label. Blocks overlap, so each position is computed once."""
-    labels, counts = batch.labels[0].flatten(), (batch.weight[0] > 0).flatten()
-    columns = (batch.anchors[0, :, None] + torch.arange(states.shape[1], device=labels.device)).flatten()
-    distinct, which = columns.where(counts, -1).unique(return_inverse=True)
-    first = torch.zeros_like(distinct).scatter_(0, which, torch.arange(len(which), device=labels.device))
-    probs = token_filter(network.head.logits(states.flatten(0, 1)[first]))
-    return probs[which, labels].view(states.shape[:2])
-
-
-def rounds_and_accepted(row: PackedBatch, chances: np.ndarray) -> np.ndarray:
-    """Return (segments, 2): the expected rounds and accepted drafts. `chances` has a row for each anchor."""
+def _count(row: PackedBatch, chances: np.ndarray) -> np.ndarray:
+    """Follow the chance of being an anchor from token to token. `chances` has a row for each possible one."""
     is_scored, segments = (row.roles == Role.TEXT).numpy(), row.segment_ids().numpy()
     n_drafts, totals = chances.shape[1], np.zeros((segments[-1] + 1, 2))
     # The first token of each answer is an anchor for certain.

@@ -82,7 +82,7 @@ def hint(key: str) -> str:
         and key in packaged(f"{group}/{path.stem}")
     ]
     if owners:
-        return f" It belongs to {' or '.join(owners[:2])}."
+        return f" It belongs to {' or '.join(owners[:3])}."
     section, _, name = key.rpartition(".")
     # A key in a real section is looked for there, and any other everywhere.
     near = [each for each in known if is_under(each, section)] or known

@@ -123,14 +123,22 @@ class PackedDataModule(lightning.LightningDataModule):
 
     def train_dataloader(self) -> DataLoader[StepBatch]:
         on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+        workers = 2 * on_gpu if self.num_workers == "auto" else self.num_workers
         return DataLoader(
             self.steps,
             batch_size=None,
             sampler=_Keys(self),
-            num_workers=2 * on_gpu if self.num_workers == "auto" else self.num_workers,
+            num_workers=workers,
+            persistent_workers=workers > 0,  # So that the loader keeps them for `on_exception`.
             pin_memory=on_gpu,
             worker_init_fn=_outlive_signals,
         )
+
+    def on_exception(self, exception: BaseException) -> None:
+        """End the loader's workers. They ignore the signal that Python sends at exit, and it would wait."""
+        loader = self.trainer and self.trainer.train_dataloader
+        if (workers := getattr(loader, "_iterator", None)) is not None:
+            workers._shutdown_workers()
 
     def val_dataloader(self) -> DataLoader[torch.Tensor]:
         """Load row numbers. No row is scored twice, so a rank that runs out gets empty batches."""

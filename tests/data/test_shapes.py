@@ -105,7 +105,7 @@ def test_which_files_of_a_folder_are_trained_on(files, read):
     for name in files:
         Path("set", name).parent.mkdir(exist_ok=True, parents=True)
         Path("set", name).write_text(name)
-    assert [document.text for document in settings(train="set").corpus()._train.documents()] == read
+    assert [document.text for document in settings(train="set").corpus().train.documents()] == read
 
 
 def test_token_ids_of_a_column():

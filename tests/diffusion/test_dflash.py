@@ -6,8 +6,8 @@ import transformers
 
 from bd3lm import BD3LMSampler
 from bd3lm.data.batch import PackedBatch, Role, Segment
-from bd3lm.diffusion.objectives.dflash import DFlashObjective
-from bd3lm.evaluation.acceptance import acceptance_chances, every_anchor, rounds_and_accepted
+from bd3lm.diffusion.objectives.dflash import DFlashObjective, target_states
+from bd3lm.evaluation.acceptance import expected_rounds
 from bd3lm.samplers.filters import TokenFilter
 from tests.helpers import fixture_drafter, small_drafter
 
@@ -129,13 +129,10 @@ def test_a_few_anchors_estimate_the_loss_of_all(tmp_path):
 
 
 def predicted(model, prompts, samples, token_filter, length):
-    counts = []
+    network, counts = model.network, []
     for prompt, sample in zip(prompts, samples, strict=True):
         row = PackedBatch.from_rows([[segment(prompt, sample.token_ids)]], length, 1)
-        chances = [
-            acceptance_chances(model.network, x, token_filter) for x in every_anchor(model.network, row)
-        ]
-        counts.append(rounds_and_accepted(row, np.concatenate(chances))[0])
+        counts += list(expected_rounds(network, row, token_filter, lambda x: target_states(network, x.text)))
     return np.array(counts)
 
 

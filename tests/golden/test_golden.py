@@ -61,6 +61,9 @@ def test_likelihoods_and_samples(case):
         name: [pytest.approx(line, abs=1e-3) for line in lines] for name, lines in expected["scores"].items()
     }
     samples = cases.samples(case, checkpoint)
+    for name, lines in samples.items():  # The release had no such field.
+        accepted = [line.pop("accepted") for line in lines]
+        assert name == "speculative" or not any(accepted)
     for drawn in (samples, expected["samples"]):  # The release let a gap draw EOS, which moves each draw.
         drawn["template"] = [line["token_ids"][5:-2] for line in drawn["template"]]
     assert samples == expected["samples"]

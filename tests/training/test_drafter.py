@@ -200,7 +200,7 @@ def test_kept_states_change_nothing_and_stay_within_their_limit(run, arguments, 
     passes = []
     spy(monkeypatch, states, "target_states", lambda *_: passes.append(1))
     run("none", *arguments, "training.target_cache_gb=0")
-    assert not passes and not list(tmp_path.glob("cache/bd3lm/states-*"))
+    assert passes and not list(tmp_path.glob("cache/bd3lm/states-*"))
     run("small", *arguments, "training.target_cache_gb=0.00005")
     assert 0 < sum(path.stat().st_size for path in tmp_path.glob("cache/bd3lm/states-*/*")) < 52_000
     run("all", *arguments)

@@ -88,7 +88,7 @@ def test_loading_in_bf16_makes_no_float32_weight(monkeypatch):
 def test_a_large_bf16_head_decodes_in_float32_without_a_copy(monkeypatch):
     model, x = joint_model("llama", n_letters=25).bfloat16(), torch.randn(3, 32)
     weight = model.network.head.projection.weight
-    monkeypatch.setattr(decoding, "_MAX_WIDENED", 0)
+    monkeypatch.setattr(decoding, "_MAX_COPIED", 0)
     head = model.optimize_for_decoding().network.head
     assert head.projection.weight.data_ptr() == weight.data_ptr()
     with torch.inference_mode():

@@ -1,8 +1,10 @@
 import csv
 import errno
 import json
+import multiprocessing
 from pathlib import Path
 
+import lightning
 import numpy as np
 import pytest
 import torch
@@ -410,3 +412,17 @@ def test_a_compiler_that_fails_names_its_switch(refused, corpus, monkeypatch):
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", lambda function, **_: compile_(function, backend=lambda *_: 1 / 0))
     assert "set training.compile=false" in refused(*toy(corpus), "training.compile=true")
+
+
+def test_loader_workers_end_with_a_run_that_fails(corpus):
+    class Failing(lightning.Callback):
+        def on_validation_batch_start(self, *unused):
+            raise ZeroDivisionError
+
+    before = multiprocessing.active_children()
+    with pytest.raises(ZeroDivisionError) as kept:  # Its traceback holds the loader.
+        bd3lm.run(*toy(corpus), "loader.num_workers=1", "trainer.val_check_interval=1", callbacks=[Failing()])
+    left = set(multiprocessing.active_children()) - set(before)
+    for worker in left:
+        worker.kill()
+    assert kept.value and not left

@@ -6,6 +6,7 @@ One training pass goes: `prepare_batch` (on the host) -> `forward` (on the devic
 """
 
 import functools
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
@@ -30,6 +31,14 @@ from bd3lm.models.head import Head
 from bd3lm.models.network import Network, Output
 from bd3lm.registry import Registry, register
 from bd3lm.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# Keys of a `generation_config.json` with which transformers changes the logits, and which we do not have.
+_UNAPPLIED = (
+    *("no_repeat_ngram_size", "bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens"),
+    *("min_length", "min_new_tokens", "forced_bos_token_id", "forced_eos_token_id", "min_p"),
+)
 
 
 class Objective(Settings):
@@ -158,16 +167,31 @@ class Objective(Settings):
     def check_training(self) -> None:
         """Raise `UserError` if the config's noise or data settings cannot be trained with."""
 
+    # How it is sampled. Whatever a drafter has learned from, the samples are to be its frozen model's own.
+
     def default_rule(self) -> str | None:
         """Return the reveal rule to use if the user names none."""
-        return None
+        if self.config.drafter is None:
+            return None
+        return "self_speculative" if self.config.has_noise else "ar"
 
     def sampling_defaults(self, tokenizer: Tokenizer) -> dict[str, Any]:
         """Return `SamplingParams` values for the keys that the user leaves out, or at `auto`."""
-        return {}
+        if not self.config.base_is_frozen:
+            return {}
+        penalty = float(tokenizer.generation_settings().get("repetition_penalty") or 1)
+        return {"var_length": True, "entropy_threshold": 0.0, "repetition_penalty": penalty}
 
     def warn_before_sampling(self, tokenizer: Tokenizer, from_ar_stream: bool) -> None:
         """Log what a user should know about the samples."""
+        if not self.config.base_is_frozen:
+            return
+        if not from_ar_stream:
+            log.warning(
+                "This draws from the drafter. For the model's own text, use sampling=self_speculative."
+            )
+        if keys := ", ".join(filter(tokenizer.generation_settings().get, _UNAPPLIED)):
+            log.warning("The frozen model's generation_config.json has %s, which is not applied.", keys)
 
 
 OBJECTIVES: Registry[Objective] = Registry("algo", Objective)

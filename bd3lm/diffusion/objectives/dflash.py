@@ -19,7 +19,6 @@ from torch import Tensor
 from bd3lm.data.batch import PackedBatch, Role
 from bd3lm.data.tokenizer import Tokenizer
 from bd3lm.diffusion.objectives.ar import AR
-from bd3lm.diffusion.objectives.lora_drafter import warn_of_unapplied_settings
 from bd3lm.errors import UserError
 from bd3lm.models.attention_mask import CLEAN, NOISY, AttentionLayout, TokenCoords
 from bd3lm.models.config import ModelConfig
@@ -243,16 +242,10 @@ class DFlashObjective(AR):
     def sampling_defaults(self, tokenizer: Tokenizer) -> dict[str, Any]:
         """These are the target's own. As in transformers, it is greedy unless they say `do_sample`."""
         own = {key: value for key, value in tokenizer.generation_settings().items() if value is not None}
-        return {
+        return super().sampling_defaults(tokenizer) | {
             "temperature": float(own.get("temperature", 1) if own.get("do_sample") else 0),
             "top_k": own.get("top_k") or None,
             "p_nucleus": float(own.get("top_p", 1)),
-            "repetition_penalty": float(own.get("repetition_penalty", 1)),
             "inject_bos": tokenizer.adds_bos,
             "max_new_tokens": self.config.length // 2,
-            "var_length": True,
-            "entropy_threshold": 0.0,
         }
-
-    def warn_before_sampling(self, tokenizer: Tokenizer, from_ar_stream: bool) -> None:
-        warn_of_unapplied_settings(tokenizer)

@@ -1,6 +1,5 @@
 """The objective of `model.lora.noisy_only`: adapters learn to draft a frozen model's next tokens."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,21 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bd3lm.data.tokenizer import Tokenizer
 from bd3lm.diffusion.blocks import Blocks, Corruption
 from bd3lm.diffusion.noise.base import build_noise
 from bd3lm.diffusion.objectives.joint import Joint
 from bd3lm.diffusion.streams import Stream, Targets
 from bd3lm.errors import UserError
 from bd3lm.models.head import Head
-
-log = logging.getLogger(__name__)
-
-# Keys of a `generation_config.json` with which transformers changes the logits, and which we do not have.
-_UNAPPLIED = (
-    *("no_repeat_ngram_size", "bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens"),
-    *("min_length", "min_new_tokens", "forced_bos_token_id", "forced_eos_token_id", "min_p"),
-)
 
 
 class LoRADrafter(Joint):
@@ -58,23 +48,3 @@ class LoRADrafter(Joint):
             raise UserError(
                 f"A drafter learns from one noisy stream, and noise={config.noise} has two. Use noise=full."
             )
-
-    def default_rule(self) -> str:
-        return "self_speculative" if self.config.has_noise else "ar"
-
-    def sampling_defaults(self, tokenizer: Tokenizer) -> dict[str, Any]:
-        """The samples are to be the frozen model's own."""
-        penalty = tokenizer.generation_settings().get("repetition_penalty") or 1.0
-        return {"var_length": True, "entropy_threshold": 0.0, "repetition_penalty": penalty}
-
-    def warn_before_sampling(self, tokenizer: Tokenizer, from_ar_stream: bool) -> None:
-        if not from_ar_stream:
-            log.warning(
-                "This draws from the drafter. For the model's own text, use sampling=self_speculative."
-            )
-        warn_of_unapplied_settings(tokenizer)
-
-
-def warn_of_unapplied_settings(tokenizer: Tokenizer) -> None:
-    if keys := ", ".join(filter(tokenizer.generation_settings().get, _UNAPPLIED)):
-        log.warning("The frozen model's generation_config.json has %s, which is not applied.", keys)

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from bd3lm import ranks
 from bd3lm.checkpoints.targets import DRAFTER, without_target
-from bd3lm.diffusion.objectives.dflash import target_states
 from bd3lm.errors import UserError
-from bd3lm.evaluation.acceptance import acceptance_chances, every_anchor, rounds_and_accepted
+from bd3lm.evaluation.acceptance import expected_rounds
 from bd3lm.evaluation.scores import ratio_stderr
 from bd3lm.model import Model
 from bd3lm.samplers.filters import TokenFilter
@@ -57,8 +56,8 @@ class DrafterModule(DiffusionModule):
 
     def training_step(self, batch: StepBatch) -> dict[str, Tensor]:
         parts: list[Any] = batch.micro_batches
-        batch = replace(batch, micro_batches=list(map(self.states.filled, parts)))  # type: ignore[arg-type]
-        return super().training_step(batch)
+        filled = [replace(part, states=self.states.of(part)) for part in parts]
+        return super().training_step(replace(batch, micro_batches=filled))
 
     def checkpoint_tensors(self) -> dict[str, Any]:
         tensors = super().checkpoint_tensors()
@@ -87,23 +86,16 @@ class DrafterModule(DiffusionModule):
         )
 
     def validation_step(self, rows: Tensor) -> None:
-        network = self.average.network
+        network, token_filter = self.average.network, self.drafting.token_filter
         for number in rows.tolist():
-            row = self.data.valid.batch([number])
-            if batches := every_anchor(network, row):
-                states = self.states.filled(batches[0]).states
-                states = target_states(network, batches[0].text) if states is None else states
-                chances = [
-                    acceptance_chances(network, replace(batch, states=states), self.drafting.token_filter)
-                    for batch in batches
-                ]
-                self._counts.append((number, rounds_and_accepted(row, np.concatenate(chances))))
+            counts = expected_rounds(network, self.data.valid.batch([number]), token_filter, self.states.of)
+            self._counts.append((number, counts))
 
     def on_validation_epoch_end(self) -> None:
         by_row = dict(item for part in ranks.gather(self._counts) for item in part)
-        if not by_row:
-            raise UserError("No held-out answer has two tokens, so there is nothing to draft.")
         rounds, accepted = np.concatenate([by_row[number] for number in sorted(by_row)]).T
+        if not len(rounds):
+            raise UserError("No held-out answer has two tokens, so there is nothing to draft.")
         self.results = {
             "val_acceptance_length": 1 + float(accepted.sum() / rounds.sum()),
             "val_acceptance_length_stderr": ratio_stderr(accepted, rounds),

@@ -35,11 +35,11 @@ class StateCache:
         self.network, self.max_bytes = network, max_bytes
         self.size = sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
 
-    def filled(self, batch: DraftBatch) -> DraftBatch:
-        """Return the batch with its `states`."""
+    def of(self, batch: DraftBatch) -> Tensor:
+        """Return the batch's `target_states`."""
         if not self.max_bytes:
-            return batch
-        return replace(batch, states=torch.stack([self._row(batch, row) for row in range(len(batch.tokens))]))
+            return target_states(self.network, batch.text)
+        return torch.stack([self._row(batch, row) for row in range(len(batch.tokens))])
 
     def _segments(self, batch: DraftBatch, row: int) -> Iterator[tuple[slice, Path]]:
         packed, length = batch.packed, batch.packed.row_length
