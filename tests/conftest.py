@@ -47,7 +47,7 @@ def isolated(tmp_path, monkeypatch):
         launch, "subprocess", types.SimpleNamespace(Popen=forking.Popen, PIPE=subprocess.PIPE)
     )
     torch.manual_seed(0)
-    for function in (backends.choose_backend, flash.has_library, compiled):
+    for function in (backends.choose_backend, backends.announce, flash.has_library, compiled):
         function.cache_clear()
 
 

@@ -214,3 +214,10 @@ def test_flash_attns_autograd_function_does_not_break_the_graph(fake_flash, monk
     plan = flash.FlashPlan(random_layout("mdlm", 40, 0)[1], 40, CPU, static=True)
     torch.compile(plan.attend)(*(torch.randn(2, 2, 40, 16, requires_grad=True) for _ in range(3)))
     assert len(graphs) == 1
+
+
+def test_a_choice_is_announced_once_for_all_patterns_and_types(caplog):
+    with caplog.at_level("INFO", "bd3lm"):
+        for pattern, dtype in (("blocks", torch.float32), ("causal", torch.bfloat16)):
+            choose_backend("auto", "training", pattern, CPU, dtype, 16)
+    assert caplog.messages == ["Attention for training on cpu: sdpa."]

@@ -18,7 +18,7 @@ Backend = Literal["auto", "sdpa", "flex", "flash", "triton"]
 Task = Literal["training", "scoring", "decoding"]
 
 
-@functools.cache  # So each choice is announced once.
+@functools.cache
 def choose_backend(
     requested: str, task: Task, pattern: str, device: torch.device, dtype: torch.dtype, head_dim: int
 ) -> str:
@@ -36,8 +36,13 @@ def choose_backend(
         raise UserError(f"model.attn_backend={requested} cannot serve {task}: {objection}. Use auto or sdpa.")
     else:
         backend = requested
-    log.info("Attention for %s on %s: %s.", task, device.type, backend)
+    announce(task, device.type, backend)
     return backend
+
+
+@functools.cache  # So each choice is announced once.
+def announce(task: Task, device: str, backend: str) -> None:
+    log.info("Attention for %s on %s: %s.", task, device, backend)
 
 
 @functools.cache
