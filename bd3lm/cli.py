@@ -18,17 +18,31 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from bd3lm.errors import Interrupted, UserError
+from bd3lm.errors import Diverged, Interrupted, UserError
 from bd3lm.jobs.compose import HYDRA_ERRORS, explain, hydra_files, job_of
+from bd3lm.jobs.job import Job
 from bd3lm.jobs.launch import launch
 from bd3lm.jobs.run_folder import write_hydra_files
+from bd3lm.jobs.sweep import SweepMetric
 from bd3lm.storage import cannot_write
 from bd3lm.terminal import console, printable, say
 
 
-def _job(config: DictConfig) -> None:
+def _run(job: Job) -> float | None:
+    metric = SweepMetric.of(job)
     try:
-        launch(job_of(config))
+        launch(job)
+    except Diverged as error:
+        if not metric.searches:
+            raise
+        say(f"This job failed, and counts as {metric.name}={metric.worst}: {error}", "red")
+        return metric.worst
+    return metric.read(job)
+
+
+def _job(config: DictConfig) -> float | None:
+    try:
+        return _run(job_of(config))
     except Interrupted as stop:
         # submitit's handler requeues the job, now that it is saved.
         if stop.number != signal.SIGINT and callable(handler := signal.getsignal(stop.number)):

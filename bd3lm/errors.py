@@ -9,6 +9,10 @@ class UserError(ValueError):
     """Bad input. The command line shows the message alone, so it names the cause and the mend."""
 
 
+class Diverged(UserError):
+    """The model's values are NaN or infinite. For a search over settings that is a result, and no mistake."""
+
+
 NOT_FINITE = (
     "The model gives NaN or infinite values. If trainer.precision is bf16, try 32. "
     "If its training diverged, take checkpoints/best.ckpt, or train with a lower optim.lr."

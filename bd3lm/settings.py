@@ -71,8 +71,11 @@ def explain(error: ValidationError, key_of: Callable[[str], str]) -> UserError:
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Return a nested config by dotted key."""
+    """Return a nested config by dotted key. The named sets of `data.valid` stay one value."""
     flat: dict[str, Any] = {}
-    for key, value in tree.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        flat |= (
+            flatten(value, f"{key}.") if isinstance(value, Mapping) and key != "data.valid" else {key: value}
+        )
     return flat

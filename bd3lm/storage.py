@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from bd3lm.errors import NOT_FINITE, UserError, first_line
+from bd3lm.errors import NOT_FINITE, Diverged, UserError, first_line
 
 
 @contextlib.contextmanager
@@ -98,7 +98,7 @@ def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> None:
     if broken := [
         key for key, value in metrics.items() if isinstance(value, float) and not math.isfinite(value)
     ]:
-        raise UserError(f"{broken[0]} is {metrics[broken[0]]}. {NOT_FINITE}")
+        raise Diverged(f"{broken[0]} is {metrics[broken[0]]}. {NOT_FINITE}")
     write_json(folder / "metrics.json", metrics)
 
 

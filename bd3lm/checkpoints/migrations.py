@@ -81,6 +81,7 @@ def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
         run["keep_overlap"] = True  # The hashes alone chose what was held out.
         run["cache_version"] = 2 if reading == 2 else None
         run["read_by_first_release"] = reading == 1
+        run |= {"data_weights": None, "monitor": "auto"}
     return state | {"model_config": config, "tokenizer": files, "run": run}
 
 

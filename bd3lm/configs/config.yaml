@@ -19,6 +19,7 @@ resume: null  # A run folder, whose settings are taken.
 block_size: 4
 strategy: auto  # auto, ddp, fsdp
 then: []  # Modes to run on the model once it is trained: eval, sample, embed, tradeoff.
+sweep_metric: val_nelbo  # What a job returns to a sweeper such as Optuna's.
 imports: []  # Modules or .py files that define parts of your own.
 callbacks: {}  # Add one as +callbacks.<name>._target_=...
 
@@ -38,7 +39,8 @@ model:
 
 data:
   train: null
-  valid: null
+  weights: null  # For each entry of data.train, its share of the training tokens.
+  valid: null  # Also named sets, as in {news: a.jsonl, code: b.jsonl}.
   valid_fraction: 0.03
   keep_overlap: false  # Train on the documents of data.valid too, where data.train has them.
   text_field: text
@@ -73,7 +75,9 @@ training:
   activation_checkpointing: false
   prompt_dropout: 0.0  # For sampling.guidance.
   target_cache_gb: auto  # For a drafter: disk space for the target's states. 16 on a CPU, 0 on a GPU.
-  time_budget: null  # Seconds. It lowers trainer.max_steps to what fits.
+  time_budget: null  # Seconds. It sets the number of steps, within any trainer.max_steps that you give.
+  flops_budget: null  # The same, for the FLOPs of the run.
+  block_size_schedule: null  # Pairs of a step and a block size, as in [[0,4],[500,16]].
 
 validation:
   num_draws: 2
@@ -82,6 +86,7 @@ validation:
 checkpointing:
   every_n_steps: 250
   keep_every_n_steps: null  # Keeps checkpoints/step-<n>/.
+  monitor: auto  # The figure that chooses best.ckpt, such as val_reward.
 
 logging:
   tensorboard: true
@@ -93,6 +98,9 @@ eval:
   num_orders: 8
   judge: null
   mauve: false
+  reward: null  # As rl.reward. It scores answers to the held-out prompts.
+  reward_weights: null
+  regex: null
 
 embed:
   pooling: mean  # mean, first
@@ -117,7 +125,8 @@ export:
 report:
   runs: outputs
   metric: null
-  x: null
+  x: null  # A key, a figure, or step, train_tokens or train_flops.
+  group_by: null  # Keys whose runs form one line of a plot.
 
 hydra:
   output_subdir: null  # We write .hydra/ ourselves, so that a refused command leaves it alone.

@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from bd3lm.data.documents import Document
 from bd3lm.data.encoder import Encoder
+from bd3lm.data.mixture import Sources
 from bd3lm.data.overview import warn_of_losses
 from bd3lm.data.record import NO_RECORD, TrainingRecord
 from bd3lm.data.splits import split, without
@@ -117,12 +118,14 @@ class Corpus:
         return self.splits(encoder, record)[1] if self.valid is None else self._store(self.valid, encoder)
 
     def _store(self, source: Source, encoder: Encoder) -> TokenStore:
+        parts = source.parts if isinstance(source, Sources) else {"": source}
+
         def build(folder: Path) -> None:
             with progress_bar() as bar:
                 task = bar.add_task("Tokenizing", total=None, note="")
                 write_store(
                     folder,
-                    source.documents(),
+                    {name: part.documents() for name, part in parts.items()},
                     encoder,
                     lambda count, tokens: bar.update(task, note=f"{count:,} documents, {tokens:,} tokens"),
                 )

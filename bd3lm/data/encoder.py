@@ -27,7 +27,7 @@ class Text(NamedTuple):
 
 
 class Encoder:
-    """Its attributes describe the documents of the last call of `batches`.
+    """Its attributes describe the documents that `batches` has read since `reset`.
 
     Attributes:
         notes: counts what was skipped or changed, and `lost` the characters that were dropped.
@@ -37,6 +37,9 @@ class Encoder:
         self.tokenizer = tokenizer
         self.parse_special = parse_special
         self.chat = Chat(tokenizer, parse_special)
+        self.reset()
+
+    def reset(self) -> None:
         self.notes: Counter[str] = Counter()
         self.lost: Counter[str] = Counter()
         self.has_chat = self.has_ids = False
@@ -64,8 +67,6 @@ class Encoder:
         ]
 
     def batches(self, documents: Iterable[Document]) -> Iterator[list[Part]]:
-        self.notes, self.lost, self.passages = Counter(), Counter(), PassageTable()
-        self.has_chat = self.has_ids = False
         batch: list[Text | Part] = []
         size = 0
         for document in documents:

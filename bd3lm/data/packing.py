@@ -2,7 +2,7 @@
 
 import bisect
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -20,6 +20,7 @@ class PackedDataset(ABC):
         efficiency: the share of all places that hold neither fill nor padding.
         scored_bytes: the UTF-8 bytes that the counted tokens stand for.
         units: how many documents, or under `wrap` rows, results are reported for.
+        parts: for a `Mixture`, the rows of each of its corpora, by name.
     """
 
     counts: np.ndarray
@@ -29,6 +30,7 @@ class PackedDataset(ABC):
 
     def __init__(self, store: TokenStore, length: int, bos_id: int, eos_id: int) -> None:
         self.store, self.length, self.bos_id, self.eos_id = store, length, bos_id, eos_id
+        self.parts: dict[str, range] = {}
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -48,10 +50,9 @@ class PackedDataset(ABC):
         """Return the first segment of the corpus that has something to score."""
         return self.segments(0)[0]
 
-    def spread(self, count: int) -> list[int]:
-        """Return at most `count` rows, evenly spaced. The first rows alone would be the longest documents."""
-        count = min(count, len(self))
-        return [index * len(self) // count for index in range(count)]
+    def draws(self, positions: range) -> list[tuple[int, int]]:
+        """For each position of the training order, return a part, and how often it was drawn from before."""
+        return [(0, position) for position in positions]
 
     def batch(self, rows: Iterable[int]) -> PackedBatch:
         return PackedBatch.from_rows([self.segments(row) for row in rows], self.length, self.eos_id)
@@ -195,6 +196,18 @@ class WrappedDataset(PackedDataset):
         roles = np.full(len(tokens), Role.TEXT)
         roles[0] = Role.GIVEN
         return [Segment(tokens, roles)]
+
+
+def spread(total: int, count: int, parts: Mapping[str, range]) -> list[int]:
+    """Return about `count` numbers below `total`, evenly spaced, and at least one of each of the `parts`.
+
+    The first rows alone would be the longest documents.
+    """
+    chosen = []
+    for part in parts.values() or [range(total)]:
+        own = min(max(count * len(part) // total, 1), len(part))
+        chosen += [part[index * len(part) // own] for index in range(own)]
+    return chosen
 
 
 def best_fit(sizes: np.ndarray, capacity: int) -> np.ndarray:

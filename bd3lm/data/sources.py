@@ -1,5 +1,6 @@
 """The `data.*` settings, and the corpus that they name."""
 
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -11,11 +12,13 @@ from bd3lm.data.fields import Fields
 from bd3lm.data.files import FileSource
 from bd3lm.data.folders import has_validation_split
 from bd3lm.data.hub import HubSource
+from bd3lm.data.mixture import Sources
 from bd3lm.data.pydoc import PydocSource
 from bd3lm.errors import UserError, not_one_of
-from bd3lm.settings import Name, Settings
+from bd3lm.settings import Name, NonNegative, Settings
 
 _HUB_KEYS = ("path", "subset", "revision", "cleanup", "streaming")
+Records = Iterator[tuple[str, Any]]  # Each with where it stands.
 
 
 def _listed(value: str | list[str] | None) -> list[str]:
@@ -28,7 +31,8 @@ class DataSettings(Settings):
     name: Name
     source: Literal["pydoc", "files", "hub"]
     train: Name | list[Name] | None
-    valid: Name | list[Name] | None
+    weights: list[NonNegative] | None = None
+    valid: Name | list[Name] | dict[Name, Name | list[Name]] | None
     valid_fraction: Annotated[float, Field(gt=0, lt=1)]
     text_field: Name | None
     prompt_field: Name | list[Name] | None
@@ -44,6 +48,37 @@ class DataSettings(Settings):
     revision: Name | None = None
     cleanup: str = "none"
     streaming: bool = False
+
+    def model_post_init(self, context: Any) -> None:
+        if self.weights is not None:
+            if self.source != "files":
+                raise UserError("data.weights mixes the entries of data.train, so it needs data=files.")
+            if len(self.weights) != (count := len(_listed(self.train))):
+                raise UserError(
+                    f"data.weights has {len(self.weights)} weights for the {count} entries of data.train. "
+                    "Give one for each entry. A folder or a glob is one entry."
+                )
+            if not any(self.weights):
+                raise UserError("One of data.weights must be above 0.")
+        if self.valid == {}:
+            raise UserError("data.valid names no set. Write it as in data.valid={news:a.jsonl,code:b.jsonl}.")
+        for name, files in self.named_sets.items():
+            if not re.fullmatch(r"[A-Za-z0-9][\w-]*", name, re.ASCII) or name.endswith(("stderr", "start")):
+                raise UserError(
+                    f"data.valid: {name!r} becomes part of a figure's name. Use letters, digits, _ and -, "
+                    "and do not end in stderr or start."
+                )
+            if not files:
+                raise UserError(f"data.valid.{name} names no file.")
+
+    @property
+    def named_sets(self) -> dict[str, str | list[str]]:
+        return self.valid if isinstance(self.valid, dict) else {}
+
+    @property
+    def weights_by_name(self) -> dict[str, float]:
+        """The figures of a mixture name each entry by its place in `data.train`."""
+        return {str(number): weight for number, weight in enumerate(self.weights or ())}
 
     def unused(self) -> dict[str, str]:
         foreign = {
@@ -68,14 +103,32 @@ class DataSettings(Settings):
             unused["data.text_field"] = "data.prompt_field is set"
         return unused
 
-    def _held_out(self) -> str | list[str] | None:
-        """Return the validation data. A data set's folder may have its own."""
-        if self.valid is None and self.source == "files":
-            return list(filter(has_validation_split, _listed(self.train))) or None
-        return self.valid
+    def _held_out(self) -> dict[str, Any]:
+        """Return the source of each validation set. A single one has no name, and may lie in `data.train`."""
+        valid = self.valid
+        if isinstance(valid, dict):
+            return {name: self._source("data.valid", files) for name, files in valid.items()}
+        if valid is None and self.source == "files":
+            valid = list(filter(has_validation_split, _listed(self.train))) or None
+        return {} if valid is None else {"": self._source("data.valid", valid)}
 
-    def records(self) -> Iterator[Iterator[tuple[str, Any]] | None]:
-        """Yield those of the training data, then those of the validation data, each with where it stands."""
+    def _training_source(self) -> Source | None:
+        if not self.weights:
+            return self._source("data.train", self.train)
+        parts, owners = dict[str, Any](), dict[object, str]()
+        for entry in _listed(self.train):
+            parts[entry] = self._source("data.train", entry)
+            for path in parts[entry].files:
+                if path.resolve() in owners:
+                    raise UserError(
+                        f"{path} is in two entries of data.train, {owners[path.resolve()]} and {entry}, "
+                        "so it has two of data.weights."
+                    )
+                owners[path.resolve()] = entry
+        return Sources(parts)
+
+    def records(self) -> tuple[Records | None, dict[str, Records]]:
+        """Return those of the training data, and those of each validation set."""
         if self.source == "pydoc":
             raise UserError("data=pydoc has no prompts. Name some, with data=files or data=hub.")
         prompt = self.prompt_field or "prompt"
@@ -83,16 +136,20 @@ class DataSettings(Settings):
             update={"prompt_field": prompt, "response_field": self.response_field or _listed(prompt)[0]}
         )
 
-        def read(source: Any) -> Iterator[tuple[str, Any]]:
+        def read(source: Any) -> Records:
             for records, where in source.tables():
                 for number, record in records:
                     yield from ((f"{where} {number}", each) for each in source.fields.unwrap(record))
 
-        for source in named._source("data.train", self.train), named._source("data.valid", self._held_out()):
-            yield None if source is None else read(source)
+        train = named._source("data.train", self.train)
+        sets = {name: read(source) for name, source in named._held_out().items()}
+        return None if train is None else read(train), sets
 
     def corpus(self) -> Corpus:
-        train, valid = self._source("data.train", self.train), self._source("data.valid", self._held_out())
+        train, sets = self._training_source(), self._held_out()
+        valid = (
+            Sources({f"data.valid.{name}": sets[name] for name in sets}) if self.named_sets else sets.get("")
+        )
         if self.source == "pydoc":
             train = PydocSource()
         elif train is None and valid is None:

@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import json
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any, Self
@@ -137,6 +137,10 @@ class TokenStore:
     def select(self, documents: np.ndarray | slice) -> Self:
         return replace(self, index=self.index[documents])
 
+    def part_numbers(self) -> np.ndarray:
+        """Return which of the parts that the cache was written from each document is of."""
+        return np.searchsorted(self.meta["part_ends"][:-1], self.index["start"], side="right")
+
     def fingerprint(self) -> str:
         """Return a hash of the selected documents' text, in order. The tokenizer plays no part."""
         return hashlib.sha256(np.ascontiguousarray(self.turns()[0]["hash"]).data).hexdigest()[:16]
@@ -182,31 +186,37 @@ def _goes_on(turn: Part, later: Part) -> bool:
 
 def write_store(
     folder: Path,
-    documents: Iterable[Document],
+    documents: Iterable[Document] | Mapping[str, Iterable[Document]],
     encoder: Encoder,
     on_progress: Callable[[int, int], None] = lambda documents, tokens: None,
 ) -> None:
-    """Tokenize `documents` into `folder`, in bounded memory."""
+    """Tokenize `documents` into `folder`, in bounded memory. A mapping holds several parts, by name."""
+    parts, ends = documents if isinstance(documents, Mapping) else {"": documents}, list[int]()
+    encoder.reset()
     dtype = np.dtype("<u2" if encoder.tokenizer.vocab_size <= 2**16 else "<u4")
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as files:
         names = "tokens.bin", "index.bin", "turns.bin"
         writer = _Writer(dtype, *(files.enter_context((folder / name).open("wb")) for name in names))
-        for batch in encoder.batches(documents):
-            for part in batch:
-                writer.add(part)
-            on_progress(writer.documents, writer.tokens)
-        writer.end_document()
+        for own in parts.values():
+            for batch in encoder.batches(own):
+                for part in batch:
+                    writer.add(part)
+                on_progress(writer.documents, writer.tokens)
+            writer.end_document()
+            ends.append(writer.tokens)
     passages = encoder.passages.rows()
     (folder / "passages.bin").write_bytes(passages.tobytes())
     notes = dict(encoder.notes.most_common(20))
-    if not writer.tokens:
+    if empty := [name for name, size in zip(parts, np.diff([0, *ends]), strict=True) if not size]:
         reasons = [f" {count:,} {note}." for note, count in notes.items() if count]
         reasons += [" The tokenizer drops all its characters."] if encoder.lost else []
-        raise UserError(f"The data holds no text to learn.{''.join(reasons)}")
+        raise UserError(f"{empty[0] or 'The data'} holds no text to learn.{''.join(reasons)}")
     meta: dict[str, Any] = {"format_version": FORMAT_VERSION, "dtype": dtype.str, "chat": encoder.has_chat}
     meta.update(documents=writer.documents, tokens=writer.tokens, tokenizer=encoder.tokenizer.fingerprint())
-    meta.update(earlier_turns=writer.earlier_turns, passages=len(passages), ids=encoder.has_ids)
+    meta.update(
+        earlier_turns=writer.earlier_turns, passages=len(passages), ids=encoder.has_ids, part_ends=ends
+    )
     meta.update(
         notes=notes,
         skipped=sum(n for note, n in notes.items() if "skipped" in note),

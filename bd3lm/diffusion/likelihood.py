@@ -16,7 +16,7 @@ from bd3lm.diffusion.noise.count import MaskCount
 from bd3lm.diffusion.noise.schedules import LogLinear
 from bd3lm.diffusion.processes.base import is_absorbing
 from bd3lm.diffusion.streams import Stream, Targets, noisy_stream, token_costs
-from bd3lm.errors import NOT_FINITE, UserError
+from bd3lm.errors import NOT_FINITE, Diverged, UserError
 from bd3lm.models.attention_mask import CLEAN
 from bd3lm.models.config import ModelConfig
 from bd3lm.models.kv_cache import CleanStreamCache
@@ -254,7 +254,7 @@ class Path(Estimator):
         while len(at := np.flatnonzero(masked)):
             cost, priority = scorer.ranked(masked, self.order.priority)
             if np.isnan(priority).any():
-                raise UserError(NOT_FINITE)
+                raise Diverged(NOT_FINITE)
             table = np.full((len(blocks.n_maskable), blocks.n_maskable.max()), np.inf, np.float32)
             table[blocks.block[at], ranks[at]] = priority[at]
             chosen = at[self.order.pick(torch.from_numpy(table)).numpy()[blocks.block[at], ranks[at]]]

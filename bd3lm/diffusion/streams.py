@@ -135,7 +135,7 @@ class NoisedBatch(Inputs):
             output_index = row * n_outputs + column - n_skipped - (1 if stream.shifted else 0)
             values = blocks.tokens[at], stream.tokens[at], stream.weight[at], stream.rate[at]
             parts.append(_Scored(output_index, row * length * len(streams) + column, *values))
-        parts = _padded(parts, blocks.config)
+        n_targets, parts = sum(len(part.clean) for part in parts), _padded(parts, blocks.config)
         joined = (torch.from_numpy(np.concatenate(arrays)) for arrays in zip(*parts, strict=True))
         outputs, target_index, clean, noisy, weight, rate = joined
 
@@ -149,6 +149,7 @@ class NoisedBatch(Inputs):
             n_outputs=n_outputs,
             output_index=outputs,
             outputs_per_stream=[len(part.output_index) for part in parts],
+            n_padded=len(outputs) - n_targets,
             all_targets=Targets(clean, noisy, (weight / total_tokens).float(), rate.float()),
             all_target_index=target_index,
             token_fraction=float((blocks.roles == Role.TEXT).sum()) / total_tokens,

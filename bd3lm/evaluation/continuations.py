@@ -9,7 +9,7 @@ import numpy as np
 
 from bd3lm.data.batch import PackedBatch, Role, Segment
 from bd3lm.diffusion.likelihood import BatchScorer, Estimator
-from bd3lm.errors import NOT_FINITE, UserError
+from bd3lm.errors import NOT_FINITE, Diverged
 from bd3lm.models.config import ModelConfig
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def score_continuations(
         likeliest = scorer.is_greedy() if greedy else np.zeros(len(costs), dtype=bool)
         for number, segment in zip(numbers, np.flatnonzero(batch.cu_seqlens.diff().numpy()), strict=True):
             if not np.isfinite(costs[segment]):
-                raise UserError(NOT_FINITE)
+                raise Diverged(NOT_FINITE)
             yield number, (-float(costs[segment]), bool(likeliest[segment]))
 
 

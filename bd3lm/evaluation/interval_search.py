@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from bd3lm import ranks
-from bd3lm.data.packing import PackedDataset
+from bd3lm.data.packing import PackedDataset, spread
 from bd3lm.diffusion.likelihood import BatchScorer, MonteCarlo
 from bd3lm.diffusion.noise.base import Noise
 from bd3lm.evaluation.scores import Scores, collect, ratio_stderr
@@ -20,7 +20,8 @@ def candidate_scores(
     model: "Model", dataset: PackedDataset, noise: Noise, batch_size: int
 ) -> list[list[Scores]]:
     """Score each of this rank's batches under each of the noise's candidates."""
-    candidates, mine = noise.candidates(), dataset.spread(_ROWS * (len(dataset) > 1))[ranks.share()]
+    rows = spread(len(dataset), _ROWS, dataset.parts) if len(dataset) > 1 else []
+    candidates, mine = noise.candidates(), rows[ranks.share()]
     batches = []
     for at in range(0, len(mine), batch_size):
         numbers = mine[at : at + batch_size]

@@ -18,6 +18,9 @@ _TITLES = {
     "mauve": "MAUVE",
     "tokens_per_nfe": "Tokens per pass",
     "step": "Training step",
+    "train_tokens": "Training tokens",
+    "train_flops": "Training FLOPs",
+    "training.flops_budget": "Budget of FLOPs",
     "data_hash": "Validation data",
     "train_data_hash": "Training data",
     "optim.lr": "Learning rate",
@@ -35,6 +38,15 @@ _UNITS = dict.fromkeys(["val_nelbo", "nelbo", "nll", "val_ar_nll", "ar_nll"], "n
 
 
 def title(name: str, with_unit: bool = False) -> str:
+    for figure in ("val_nelbo", "val_ppl", "val_reward", "nelbo", "ppl"):  # Of a named set, or one reward.
+        if name.startswith(f"{figure}_") and name not in _TITLES and not name.endswith(("stderr", "start")):
+            return f"{title(figure, with_unit)}: {name.removeprefix(f'{figure}_')}"
     words = name.removesuffix(".name").removeprefix("sampling.").replace(".", " ").replace("_", " ")
     unit = f" ({_UNITS[name]})" if with_unit and name in _UNITS else ""
     return _TITLES.get(name, words[:1].upper() + words[1:]) + unit
+
+
+def higher_is_better(name: str) -> bool:
+    """Return whether it is one of our figures that should be high. A loss, and any other name, is not."""
+    own = name.removeprefix("val_").removeprefix("train_")
+    return own.startswith(("reward", "acceptance_length", "mauve", "tokens_per_"))

@@ -1,5 +1,6 @@
 """Loss curves and sweep plots, without a display or any global state."""
 
+import contextlib
 import csv
 import io
 import re
@@ -21,29 +22,40 @@ from bd3lm.evaluation.names import title
 from bd3lm.terminal import printable
 
 _REAL = "Real text"
-# For each kind of curve: its figures in training and in validation, its axis, and its title.
-CURVES = {
-    "loss": ("train_loss", "val_nelbo", "Nats per token", "Training loss (thin) and validation NELBO (dots)"),
-    "reward": ("train_reward", "val_reward", "Reward", "Rollouts (thin) and greedy validation (dots)"),
-    "acceptance": ("val_acceptance_length", "val_acceptance_length", "Acceptance length", "Validation"),
-}
+PROGRESS = "step", "train_tokens", "train_flops"  # What a curve can be drawn against.
 Curves = dict[str, dict[int, float]]
 
 
-def read_curves(run: Path, kind: str = "loss") -> Curves:
-    """Read the training and validation metrics by step.
+class CurveKind(NamedTuple):
+    """`thin` is the figure that is drawn behind the `main` one, if the runs have it."""
 
-    A resume replaces those of the steps that it repeats.
-    """
-    curves: Curves = {name: {} for name in CURVES[kind][:2]}
+    main: str
+    unit: str
+    thin: str = ""
+    heading: str = ""
+
+
+CURVES = {
+    "loss": CurveKind(
+        "val_nelbo", "Nats per token", "train_loss", "Training loss (thin) and validation NELBO (dots)"
+    ),
+    "reward": CurveKind(
+        "val_reward", "Reward", "train_reward", "Rollouts (thin) and greedy validation (dots)"
+    ),
+    "acceptance": CurveKind("val_acceptance_length", "Validation acceptance length"),
+}
+
+
+def read_curves(run: Path) -> Curves:
+    """Read each figure that a run has logged, by step. A resume replaces the steps that it repeats."""
+    curves: Curves = defaultdict(dict)
     logs = sorted(run.glob("logs/version_*/metrics.csv"), key=lambda path: (len(path.parent.name), path))
     for path in logs:
         for line in csv.DictReader(io.StringIO(path.read_text(errors="replace"))):
-            for name, curve in curves.items():
-                try:
-                    curve[int(line["step"])] = float(line[name])
-                except (KeyError, TypeError, ValueError):  # Another figure's line, or one cut off.
-                    continue
+            for name, text in line.items():
+                with contextlib.suppress(KeyError, TypeError, ValueError):  # It is empty, or cut off.
+                    value, step = float(text), int(line["step"])
+                    curves[name][step] = value
     return {name: dict(sorted(curve.items())) for name, curve in curves.items()}
 
 
@@ -82,26 +94,50 @@ def image(figure: Figure, kind: str = "png") -> bytes:
     return buffer.getvalue()
 
 
-def curves_plot(lines: Mapping[str, Sequence[Curves]], kind: str = "loss") -> Figure:
-    """Plot each line's mean, with a band of one standard deviation, at the steps that all its runs have."""
-    training, validation, unit, heading = CURVES[kind]
-    figure, (axes,) = _panels("Training step", [unit])
-    axes.set_title(heading, fontsize=9)
+def _aligned(runs: Sequence[Curves], name: str, x: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return points of `x`, and each run's values there. They cover the range that all runs have reached.
+
+    Seeds log at slightly different counts of tokens and FLOPs, so values are interpolated.
+    """
+    curves = []
+    for run in runs:
+        progress = {0: 0.0} | run.get(x, {})
+        if points := [(progress[step], y) for step, y in run.get(name, {}).items() if step in progress]:
+            curves.append(np.array(points).T)
+    if not curves:
+        return np.zeros(0), np.zeros((1, 0))
+    low, high = max(xs[0] for xs, _ in curves), min(xs[-1] for xs, _ in curves)
+    at = np.unique(curves[0][0].clip(min(low, high), high))
+    return at, np.array([np.interp(at, xs, ys) for xs, ys in curves])
+
+
+def curves_plot(lines: Mapping[str, Sequence[Curves]], kind: CurveKind, x: str = "step") -> Figure:
+    """Plot the mean of each line's runs, with a band of one standard deviation."""
+    figure, (axes,) = _panels(title(x), [kind.unit])
+    has_thin = any(kind.thin in run for runs in lines.values() for run in runs)
+    axes.set_title(kind.heading if has_thin else "", fontsize=9)
     for number, (name, runs) in enumerate(lines.items()):
-        styles: dict[str, Any] = {
-            training: {"lw": 0.7, "alpha": 0.5},
-            validation: {"marker": "o", "ms": 3.5, "label": literal(name)},
-        }
-        for curve, style in styles.items():
-            steps = sorted(set.intersection(*(set(run[curve]) for run in runs)))
-            values = np.array([[run[curve][step] for step in steps] for run in runs])
+        for curve in (kind.thin, kind.main):
+            at, values = _aligned(runs, curve, x)
             mean, colour = values.mean(0), f"C{number % 10}"
-            axes.plot(steps, mean, color=colour, **style)
-            if len(runs) > 1:
+            if curve == kind.thin:
+                axes.plot(at, mean, color=colour, lw=0.7, alpha=0.5)
+            else:
+                axes.plot(
+                    at, mean, color=colour, marker="o" if len(at) < 40 else "", ms=3.5, label=literal(name)
+                )
+            if len(values) > 1:
                 std = values.std(0, ddof=1)
-                axes.fill_between(steps, mean - std, mean + std, color=colour, alpha=0.15, lw=0)
+                axes.fill_between(at, mean - std, mean + std, color=colour, alpha=0.15, lw=0)
     _legend(axes)
     return figure
+
+
+def run_plot(run: Path, kind: CurveKind, named_sets: Collection[str]) -> Figure:
+    """Plot one run, with a further curve for each named validation set."""
+    curves = read_curves(run)
+    sets = {name: [{"step": curves["step"], kind.main: curves[f"{kind.main}_{name}"]}] for name in named_sets}
+    return curves_plot({"All sets": [curves]} | sets, kind)
 
 
 class Point(NamedTuple):
@@ -197,11 +233,13 @@ def _hide_crowded_notes(figure: Figure) -> None:
 
 
 def samplers_plot(lines: Sequence[dict[str, Any]], x: str, real: dict[str, Any], caption: str) -> Figure:
-    """Plot perplexity and entropy against `x`, or entropy and repetition if there was no judge."""
-    panels = []
-    for name in (
-        ("gen_ppl", "entropy") if all(line.get("gen_ppl") for line in lines) else ("entropy", "repetition")
-    ):
+    """Plot perplexity and entropy against `x`, or entropy and repetition if there was no judge.
+
+    A reward comes first, and takes the place of those last two.
+    """
+    panels, shown = [], ["reward"] if all("reward" in line for line in lines) else []
+    shown += ["gen_ppl", "entropy"] if all(line.get("gen_ppl") for line in lines) else []
+    for name in shown or ["entropy", "repetition"]:
         series = defaultdict(list)
         for line in lines:
             note = "" if line["level"] is None else f"{line['level']:g}"

@@ -17,7 +17,15 @@ TRAINING_MODES = "train", "rl"
 FollowUp = Literal["eval", "sample", "embed", "tradeoff"]
 # Settings that say where and how a job runs, and not what it computes.
 INCIDENTAL = (
-    *("resume", "report.", "logging.", "checkpointing.", "loader.num_workers", "data.cache_dir"),
+    *(
+        "resume",
+        "sweep_metric",
+        "report.",
+        "logging.",
+        "checkpointing.",
+        "loader.num_workers",
+        "data.cache_dir",
+    ),
     *(
         "validation.num_samples",
         "sampling.replay",

@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -88,6 +88,19 @@ class Scores:
             if sums is not None:
                 mean, stderr = float(sums.sum()) / tokens, ratio_stderr(sums, self.tokens)
                 metrics |= {name: mean, f"{name}_stderr": stderr, ppl: perplexity(mean)}
+        return metrics
+
+    def by_part(self, parts: Mapping[str, range], figures: Sequence[str]) -> dict[str, Any]:
+        """Return those `figures` of each named set's `summary` that it has, as in `nelbo_news`."""
+        metrics = {}
+        for name, rows in parts.items():
+            own = (rows.start <= self.row) & (self.row < rows.stop)
+            arrays: Any = {key: x[..., own] for key, x in vars(self).items() if isinstance(x, np.ndarray)}
+            summary = replace(self, **arrays).summary()
+            for figure in filter(summary.__contains__, figures):
+                metrics[f"{figure}_{name}"] = summary[figure]
+                if f"{figure}_stderr" in summary:
+                    metrics[f"{figure}_{name}_stderr"] = summary[f"{figure}_stderr"]
         return metrics
 
     def by_owner(self, owners: int) -> list[dict[str, Any]]:

@@ -19,7 +19,7 @@ from hydra.core.plugins import Plugins
 from hydra.core.utils import run_job, setup_globals
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
@@ -32,7 +32,8 @@ from bd3lm.settings import checked, flatten
 
 HYDRA_ERRORS = (HydraException, OmegaConfBaseException, YAMLError, ValueError, OSError)
 _PACKAGE = "pkg://bd3lm.configs"
-_TEXTS = ("sampling.prompt", "sampling.template", "sampling.regex", "rl.regex", "chat.system", "data.marker")
+_TEXTS: tuple[str, ...] = ("sampling.prompt", "sampling.template", "sampling.regex", "rl.regex", "eval.regex")
+_TEXTS += ("chat.system", "data.marker")
 _PATHS = (
     "checkpoint",
     "resume",
@@ -122,10 +123,14 @@ def job_of(config: DictConfig) -> Job:
         if key.split(".")[0] in closed:
             raise UserError(f"There is no setting {key}.{keys.hint(key)}")
     overrides, explicit_keys, references = _origins(raw)
-    if absent := [key for key in keys.base().keys() - raw.keys() if OmegaConf.select(config, key) is None]:
+    if lacking := {key.split(".")[0] for key in keys.base() if "." in key} - config.keys():
         raise UserError(
-            f"The config lacks {min(absent)}. To add YAML files of your own to ours, use --config-dir."
+            f"The config lacks {min(lacking)}. To add YAML files of your own to ours, use --config-dir."
         )
+    with open_dict(config):  # A key that a complete config of the user's leaves out has its default.
+        for key, default in keys.base().items():
+            if key not in raw and OmegaConf.select(config, key) is None:
+                OmegaConf.update(config, key, default)
     try:
         resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
@@ -133,7 +138,7 @@ def job_of(config: DictConfig) -> Job:
     for key in typed.keys() & {*_TEXTS, *_PATHS}:  # Hydra reads 007, 2024_01 and [a] as data.
         *parents, name = key.split(".")
         section = resolved[parents[0]] if parents else resolved
-        if not isinstance(section[name], str | None if key in _TEXTS else str | list | None):
+        if not isinstance(section[name], str | None if key in _TEXTS else str | list | dict | None):
             section[name] = typed[key]
     for key, value in (raw | {"hydra": OmegaConf.to_container(hydra)}).items():
         for dots, name in re.findall(r"\$\{(?:oc\.select:)?(\.*)([\w.]+)", str(value)):
@@ -169,6 +174,7 @@ def _origins(raw: dict[str, Any]) -> tuple[dict[str, str], list[str], dict[str, 
         str(d.config_path): loader.repository.load_config(str(d.config_path)) for d in used
     }
     overrides = [key for line in plan.config_overrides for key in flatten({line.key_or_group: line.value()})]
+    overrides = ["data.valid" if keys.is_under(key, "data.valid") else key for key in overrides]
     # A copy of all our configs stands in for them: only its changes show what the user meant.
     copied = "config" not in files or files["config"].path != _PACKAGE
     overrides += keys.changed(raw) if copied else []

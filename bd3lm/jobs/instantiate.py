@@ -14,10 +14,10 @@ from bd3lm.jobs.job import Job
 from bd3lm.models.backbones.base import BACKBONES
 from bd3lm.models.config import ModelConfig
 from bd3lm.models.lora import LoRA
-from bd3lm.training.callbacks.time_budget import TimeBudget
+from bd3lm.training.callbacks.budgets import FlopsBudget, TimeBudget
 from bd3lm.training.datamodule import LoaderSettings
 from bd3lm.training.fit import TrainingRun
-from bd3lm.training.lightning_setup import TrainerSettings, keep_freed_memory
+from bd3lm.training.lightning_setup import UNBOUNDED, TrainerSettings, keep_freed_memory
 from bd3lm.training.loggers import Loggers, LogSettings
 from bd3lm.training.module import TrainingSettings
 from bd3lm.training.optimizer_setup import OptimizerSettings
@@ -27,6 +27,13 @@ def read_training(job: Job, device: torch.device, dtype: torch.dtype) -> Trainin
     trainer = job.read(TrainerSettings, arguments=job.options("trainer"))
     if job.owns_process and device.type == "cpu" and trainer.strategy != "fsdp":  # Which is to save memory.
         keep_freed_memory()
+    budget: TimeBudget | FlopsBudget | None = None
+    if trainer.time_budget:
+        budget = TimeBudget(trainer.time_budget)
+    elif trainer.flops_budget:
+        budget = FlopsBudget(trainer.flops_budget)
+    if budget and "trainer.max_steps" not in job.explicit_keys:
+        trainer = trainer.model_copy(update={"max_steps": UNBOUNDED})
     return TrainingRun(
         loader=job.read(LoaderSettings),
         settings=job.read(TrainingSettings),
@@ -34,7 +41,7 @@ def read_training(job: Job, device: torch.device, dtype: torch.dtype) -> Trainin
         lora=job.read(LoRA),
         trainer=trainer,
         callbacks=_callbacks(job),
-        budget=TimeBudget(trainer.time_budget),
+        budget=budget,
         device=device,
         dtype=dtype,
         folder=job.folder,

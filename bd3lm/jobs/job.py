@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 S = TypeVar("S", bound=Settings)
 
 _ALIASES = {"sample_eval": "sample", "ppl_eval": "eval"}
+_ALWAYS_READ = "mode", "resume", "hydra", "sweep_metric", "model.default_lr"
 _ABSENT = object()
 
 
@@ -43,7 +44,7 @@ class Job:
     callbacks: Sequence[Any] = ()
     owns_process: bool = True
     data_hash: str | None = None
-    _read: set[str] = field(default_factory=lambda: {"mode", "resume", "hydra", "model.default_lr"})
+    _read: set[str] = field(default_factory=lambda: {*_ALWAYS_READ})
     _unused: dict[str, str] = field(default_factory=dict)
 
     @property

@@ -19,7 +19,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from bd3lm.errors import STOP_SIGNALS, Interrupted, UnknownSetting, UserError, not_one_of
+from bd3lm.errors import STOP_SIGNALS, Diverged, Interrupted, UnknownSetting, UserError, not_one_of
 from bd3lm.evaluation.runs import TRAINING_MODES
 from bd3lm.jobs import keys
 from bd3lm.jobs.checkpoint_glob import for_each_checkpoint
@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 _MODES = ("train", "rl", "sample", "eval", "embed", "tradeoff", "chat", "export", "prepare", "report")
 _ONE_PROCESS = ("export", "prepare", "report")
+_RANK_ERRORS = (Interrupted, Diverged, UserError)  # What a spawned rank can report.
 # The keys that decide how much memory a mode takes.
 _SIZES = {
     "train": "loader.batch_size, loader.eval_batch_size, model.length, model.hidden_size or model.n_blocks",
@@ -198,8 +199,8 @@ def _spawn(job: Job, devices: list[int]) -> None:
         while None in (codes := [child.poll() for child in children]) and not any(codes):
             time.sleep(0.05)
         if notes := sorted(Path(scratch).glob("*.ended"), key=os.path.getmtime):
-            number, message = json.loads(notes[0].read_text())
-            raise Interrupted(number, message) if number else UserError(message)
+            kind, arguments = json.loads(notes[0].read_text())
+            raise _RANK_ERRORS[kind](*arguments)
         if code := next(filter(None, codes), 0):
             if -code in STOP_SIGNALS:
                 raise Interrupted(-code, "Stopped by a signal.")
@@ -223,7 +224,8 @@ def _serve(scratch: str) -> None:
             _run(job)
     except (UserError, Interrupted) as error:
         note = Path(scratch, rank)
-        note.write_text(json.dumps(error.args if isinstance(error, Interrupted) else [0, str(error)]))
+        kind = next(number for number, each in enumerate(_RANK_ERRORS) if isinstance(error, each))
+        note.write_text(json.dumps([kind, error.args if isinstance(error, Interrupted) else [str(error)]]))
         note.rename(note.with_suffix(".ended"))
         status = 1
     sys.stdout.flush()

@@ -117,6 +117,8 @@ def _completed_config(history: History) -> dict[str, Any]:
     def rebased(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(rebased, value))
+        if isinstance(value, dict):
+            return {name: rebased(item) for name, item in value.items()}
         there = Path(history.cwd or "", re.split(r"[*?[]", str(value))[0].split("/")[0])
         return str(Path(history.cwd or "", value)) if isinstance(value, str) and there.exists() else value
 
@@ -184,6 +186,7 @@ def take_data_of_run(job: Job) -> None:
     is_asked = config["data"]["source"] == "run"
     is_unnamed = config["data"]["source"] == "pydoc" and "data.name" not in job.explicit_keys
     judges = job.mode in ("sample", "tradeoff") and config["eval"]["judge"] is not None
+    judges |= job.mode == "tradeoff" and config["eval"]["reward"] is not None
     reads_data = (judges or job.mode in ("eval", "embed")) and config["model"]["name_or_path"] is None
     if not (is_asked or (is_unnamed and reads_data)):
         return
@@ -202,6 +205,8 @@ def take_data_of_run(job: Job) -> None:
     stored = _completed_config(history)["data"]
     if "data.train" in job.overrides and job.mode not in TRAINING_MODES:
         stored["valid"] = None  # It would be scored in place of the data that is named.
+    if "data.train" in job.overrides:
+        stored["weights"] = None  # They are those of other files.
     for name, value in stored.items():
         own = (
             name in ("tokenizer", "vocab_size", "bos_as_eos", "cache_dir") or f"data.{name}" in job.overrides

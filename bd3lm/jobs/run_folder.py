@@ -15,6 +15,7 @@ from bd3lm.storage import write_json, write_text
 # No job may replace a file of the user's that has one of these names.
 _RESULTS = (
     *("metrics.json", "documents.jsonl", "samples.jsonl", "embeddings.npy", "replay.html", "tradeoff.csv"),
+    "completions.jsonl",
     *("report.html", "report.csv", "summary.csv", "summary.tex", "export/model.safetensors"),
 )
 _SECTIONS = {"eval": ("then", "eval"), "sample": ("then", "sampling", "eval"), "embed": ("then", "embed")}
@@ -24,6 +25,7 @@ _SECTIONS["tradeoff"] = _SECTIONS["sample"]
 def _spare_users_files(folder: Path, config: Mapping[str, Any], is_run: bool) -> None:
     """A job may replace only what an earlier job wrote, and never what it reads."""
     named = [config["data"].get("train"), config["data"].get("valid"), config["sampling"].get("prompts_file")]
+    named += list(named[1].values()) if isinstance(named[1], dict) else []
     names = (name for each in named for name in (each if isinstance(each, list) else [each]))
     inputs = {os.path.realpath(os.path.expanduser(str(name))) for name in names}
     for path in (folder / name for name in _RESULTS):

@@ -13,6 +13,7 @@ from bd3lm.models.attention.backends import Backend, Task, choose_backend, plan_
 from bd3lm.models.attention_mask import AttentionLayout, AttentionPlan
 from bd3lm.models.backbones.base import Backbone
 from bd3lm.models.config import ModelConfig
+from bd3lm.models.flops import PassSize, visible_pairs
 from bd3lm.models.head import Head
 from bd3lm.models.kv_cache import Cache
 from bd3lm.settings import checked
@@ -28,6 +29,7 @@ class Inputs:
         n_outputs: only this many positions at the end of each row are used. None means all.
         output_index: (n,) the positions to return, in the flattened (rows, n_outputs). None means all.
         outputs_per_stream: how many of the `output_index` each stream has. None makes them one group.
+        n_padded: how many of the `output_index` are only padding.
     """
 
     tokens: Tensor
@@ -37,6 +39,7 @@ class Inputs:
     n_outputs: int | None = None
     output_index: Tensor | None = None
     outputs_per_stream: list[int] | None = None
+    n_padded: int = 0
 
 
 class Output(NamedTuple):
@@ -130,6 +133,18 @@ class Network(nn.Module):
             features = torch.cat([outputs[number].reshape(*batch.tokens.shape, -1) for number in layers], -1)
         sizes = batch.outputs_per_stream
         return Output([hidden] if sizes is None else list(hidden.split(sizes)), features, aux)
+
+    def flops(self, batch: Inputs, output: Output) -> int:
+        """Count the pass that gave `output`, with the head, and with its backward pass if it has one."""
+        (rows, seq), layout = batch.tokens.shape, batch.layout
+        size = PassSize(
+            tokens=rows * seq,
+            outputs=sum(map(len, output.hidden)) - batch.n_padded,
+            context=rows * (layout.seq_len - seq) if layout else 0,
+            pairs=visible_pairs(layout, seq) if layout else 0,
+            learns=output.hidden[0].requires_grad,
+        )
+        return self.backbone.flops(size)
 
 
 @contextlib.contextmanager

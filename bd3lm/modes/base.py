@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -13,13 +13,15 @@ import torch
 
 import bd3lm
 from bd3lm import ranks
+from bd3lm.data.mixture import Mixture
 from bd3lm.data.overview import show_example, warn_of_cuts
 from bd3lm.data.packing import PackedDataset
 from bd3lm.data.record import TrainingRecord
 from bd3lm.data.sources import DataSettings
 from bd3lm.data.splits import AllTrainedOn
 from bd3lm.data.token_store import TokenStore
-from bd3lm.diffusion.objectives.bd3lm import build_objective
+from bd3lm.data.tokenizer import Tokenizer
+from bd3lm.diffusion.objectives.bd3lm import Objective, build_objective
 from bd3lm.errors import UserError
 from bd3lm.jobs.initial_model import InitialModel, initial_model
 from bd3lm.jobs.job import Job
@@ -95,6 +97,10 @@ class Mode(ABC):
             )
         return store
 
+    def packed_validation(self, store: TokenStore, initial: InitialModel) -> PackedDataset:
+        assert self.data is not None
+        return packed(store, initial, weights=dict.fromkeys(self.data.named_sets, 1.0))
+
     def require_memory(self, initial: InitialModel, floats: int, rows: int = 1, copies: int = 1) -> None:
         """Check for room for `floats` values for each token and feature, and for `copies` of the weights."""
         config, on_gpu = initial.config, self.device.type == "cuda"
@@ -164,11 +170,24 @@ def seen_in_training(
     return {"seen_in_training": count}
 
 
-def packed(store: TokenStore, initial: InitialModel, show: bool = False) -> PackedDataset:
-    """Return the rows of a job's data. It says what they cut, and may `show` one example."""
+def pack(
+    objective: Objective, store: TokenStore, tokenizer: Tokenizer, weights: Mapping[str, float]
+) -> PackedDataset:
+    """With `weights`, which names the parts of the store in their order, each is packed by itself."""
+    if not weights:
+        return objective.pack(store, tokenizer)
+    numbers = store.part_numbers()
+    parts = {name: store.select(numbers == n) for n, name in enumerate(weights) if weights[name]}
+    return Mixture({name: objective.pack(part, tokenizer) for name, part in parts.items()}, weights)
+
+
+def packed(
+    store: TokenStore, initial: InitialModel, show: bool = False, weights: Mapping[str, float] | None = None
+) -> PackedDataset:
+    """Return the rows of a job's data, as `pack` does. It says what they cut, and may `show` one example."""
     assert initial.tokenizer is not None
     config = initial.config
-    rows = build_objective(config).pack(store, initial.tokenizer)
+    rows = pack(build_objective(config), store, initial.tokenizer, weights or {})
     warn_of_cuts(store, config.length, 1 if config.one_block else config.block_size)
     if show:
         show_example(rows.opening(), initial.tokenizer)

@@ -10,7 +10,7 @@ from bd3lm import ranks
 from bd3lm.data.batch import Pooling
 from bd3lm.data.sources import DataSettings
 from bd3lm.diffusion.objectives.bd3lm import build_objective
-from bd3lm.errors import NOT_FINITE, UserError
+from bd3lm.errors import NOT_FINITE, Diverged, UserError
 from bd3lm.evaluation.embeddings import embed_rows, join_segments
 from bd3lm.jobs.initial_model import InitialModel
 from bd3lm.jobs.job import Job
@@ -59,7 +59,7 @@ class EmbedMode(Mode):
         if ranks.rank() == 0:
             vectors = join_segments(parts, len(store))
             if not np.isfinite(vectors).all():
-                raise UserError(NOT_FINITE)
+                raise Diverged(NOT_FINITE)
             with atomic(folder / "embeddings.npy") as scratch, scratch.open("wb") as file:
                 np.save(file, vectors)
             log.info("Wrote %d vectors of width %d to embeddings.npy.", *vectors.shape)

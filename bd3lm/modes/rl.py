@@ -12,18 +12,21 @@ from bd3lm.data.sources import DataSettings
 from bd3lm.diffusion.compatibility import needs_time
 from bd3lm.diffusion.objectives.grpo import GRPO, GRPOSettings
 from bd3lm.errors import UserError
+from bd3lm.evaluation.tasks import prompt_splits
+from bd3lm.evaluation.tasks.accuracy import Accuracy
+from bd3lm.evaluation.tasks.problems import Problems, read_problems
+from bd3lm.evaluation.tasks.rewards import Rewards, RewardSettings
 from bd3lm.jobs.initial_model import InitialModel
 from bd3lm.jobs.job import Job
 from bd3lm.models.weights import fingerprint
 from bd3lm.modes.base import naming_held_out_data, seen_in_training
 from bd3lm.modes.sample import read_sampling
 from bd3lm.modes.train import TrainMode
+from bd3lm.samplers.filters import TokenFilter
 from bd3lm.samplers.params import SamplerSettings
+from bd3lm.training.answering import Answering
 from bd3lm.training.fit import RECIPE, Task
-from bd3lm.training.rl import prompt_splits
 from bd3lm.training.rl.module import PromptDataset, RLModule, RLSetup
-from bd3lm.training.rl.problems import read_problems
-from bd3lm.training.rl.rewards import Rewards, RewardSettings
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +68,9 @@ class RLMode(TrainMode):
     def read_data(self, job: Job) -> None:
         self.data = job.read(DataSettings)
 
+    def read_study(self, job: Job) -> None:
+        self.refuse(job, "mode=rl", "data.weights", "training.block_size_schedule", "training.flops_budget")
+
     def _rollouts(self, initial: InitialModel) -> SamplerSettings:
         config, explicit = initial.config, self._explicit_keys
         reveal = self._asked.reveal if "reveal" in explicit else "ar" if config.is_causal else "bd3lm"
@@ -103,6 +109,7 @@ class RLMode(TrainMode):
         pattern = config.pattern if not config.has_noise else "blocks"
         initial.check_attention("training", pattern, self.device, self.dtype)
         self.training.lora.check(config)
+        self.check_monitor("val_reward")
         unused = dict.fromkeys(
             ["noise", "training.prompt_dropout", "validation"], "mode=rl has no use for it"
         )
@@ -123,6 +130,14 @@ class RLMode(TrainMode):
     def prepared(self, initial: InitialModel) -> InitialModel:
         return initial
 
+    def _greedy_accuracy(self, train: Problems, valid: Problems, sampling: SamplerSettings) -> Accuracy:
+        """Validation decodes greedily. Where the order is random, it depends on the problem alone."""
+        greedy = [replace(request, token_filter=TokenFilter(temperature=0.0)) for request in valid.requests]
+        fixed = sampling.model_copy(update={"seed": 0, "batch_size": self.training.loader.eval_batch_size})
+        return Accuracy(
+            self.rewards, replace(valid, requests=greedy), fixed, train.field_names | valid.field_names
+        )
+
     def train(self, initial: InitialModel, folder: Path) -> None:
         assert initial.tokenizer is not None
         sampling = self._rollouts(initial)
@@ -135,8 +150,9 @@ class RLMode(TrainMode):
             )
         record = prompt_splits.after_training(record, [each.hashes for each in train.items])
         seen = seen_in_training(record, prompt_splits.seen_by(record, [each.hashes for each in valid.items]))
-        for each in (*train.items, *valid.items):
+        for each in train.items:
             self.rewards.check(each.response, each.where)
+        accuracy = self._greedy_accuracy(train, valid, sampling)
         log.info(
             f"Data: {len(train):,} prompts and {len(valid):,} held out. "
             f"Each gets {self.grpo.group_size} rollouts of up to {sampling.max_new_tokens} tokens, "
@@ -144,9 +160,9 @@ class RLMode(TrainMode):
         )
         start = self.load(initial, torch.float32)
         grpo = GRPO(**dict(self.grpo), temperature=sampling.temperature, config=initial.config)
-        setup = RLSetup(grpo, sampling, self.rewards, train, valid, start, folder / "completions")
+        answering = Answering(accuracy, self.training.loader.validated(valid), folder / "completions")
         hashes = {"train_data_hash": train.fingerprint(), "data_hash": valid.fingerprint()}
-        rewards = {"rewards": str(self.rewards), "reward_hash": self.rewards.code_hash()}
+        rewards = accuracy.provenance()
         identity = (
             hashes | rewards | self.identity(initial) | {"start_weights": fingerprint(start), "split": noted}
         )
@@ -161,7 +177,7 @@ class RLMode(TrainMode):
             identity=identity,
             provenance=self.provenance(initial) | {"rl_estimator": estimator} | rewards,
             dataset=PromptDataset,
-            module=functools.partial(RLModule, setup),
+            module=functools.partial(RLModule, RLSetup(grpo, sampling, train, start), answering),
             recipe=(*RECIPE, "rl.", "sampling."),
         )
         self.training.fit(task)

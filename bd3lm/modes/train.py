@@ -17,6 +17,7 @@ from bd3lm.checkpoints.loading import find, note_run
 from bd3lm.checkpoints.lora_files import write_adapter
 from bd3lm.checkpoints.record_file import record_of_state
 from bd3lm.checkpoints.training_state import describe_state, export, latest_state, read_metadata
+from bd3lm.data.mixture import Mixture
 from bd3lm.data.sources import DataSettings
 from bd3lm.data.statistics import entropy_floors, is_alphabet, sample_stream, token_entropy
 from bd3lm.data.token_store import TokenStore
@@ -24,24 +25,30 @@ from bd3lm.diffusion.compatibility import with_noise
 from bd3lm.diffusion.likelihood import nelbo_is_bound
 from bd3lm.diffusion.noise.base import build_noise
 from bd3lm.diffusion.objectives.bd3lm import build_objective
-from bd3lm.errors import UserError
-from bd3lm.evaluation.plots import curves_plot, image, read_curves
+from bd3lm.errors import UserError, not_one_of
+from bd3lm.evaluation.plots import CURVES, image, run_plot
 from bd3lm.evaluation.runs import INCIDENTAL, FollowUp
+from bd3lm.evaluation.tasks.accuracy import Accuracy
 from bd3lm.jobs.initial_model import InitialModel
 from bd3lm.jobs.instantiate import read_optimizer, read_training, take_optimizer_for
 from bd3lm.jobs.job import Job
 from bd3lm.jobs.resume import keep_defaults_of_run
 from bd3lm.jobs.run_folder import archive
 from bd3lm.memory import memory_limit, require
-from bd3lm.modes.base import Mode, naming_held_out_data, packed, seen_in_training
+from bd3lm.modes import mixing
+from bd3lm.modes.base import Mode, naming_held_out_data, pack, packed, seen_in_training
 from bd3lm.modes.embed import EmbedMode
 from bd3lm.modes.eval import EvalMode
 from bd3lm.modes.sample import SampleMode, read_sampling
+from bd3lm.modes.task_accuracy import TaskAccuracy
 from bd3lm.modes.tradeoff import TradeoffMode
 from bd3lm.settings import BelowOne, flatten
 from bd3lm.storage import atomic, read_json, read_jsonl, write_metrics
+from bd3lm.training.answering import Answering, AnsweringModule
+from bd3lm.training.datamodule import TrainingStage
 from bd3lm.training.fit import Task
 from bd3lm.training.loggers import Loggers
+from bd3lm.training.schedule import BlockSizeSchedule
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +63,9 @@ _FOLLOW_UPS["tradeoff"] = TradeoffMode
 class TrainMode(Mode):
     learns, main_metric = True, "val_nelbo"
     data: DataSettings
+    task: TaskAccuracy | None = None
+    schedule: BlockSizeSchedule = BlockSizeSchedule()
+    mixture: Mixture | None = None
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -68,12 +78,31 @@ class TrainMode(Mode):
             noise = self.started["model_config"]["noise"]
         self.noise = noise, job.options("noise")
         self.prompt_dropout = job.value("training.prompt_dropout", BelowOne)
+        self.read_study(job)
         then = job.value("then", FollowUp | list[FollowUp] | None) or []
         names = [then] if isinstance(then, str) else then
         self.follow_ups = {name: _FOLLOW_UPS[name](job) for name in names}
         if {"sample", "tradeoff"}.isdisjoint(names):
             # A mistake in sampling.* is refused all the same, without counting as use.
             read_sampling(copy.deepcopy(replace(job, callbacks=())))
+
+    def read_study(self, job: Job) -> None:
+        """Read the settings that only plain training takes."""
+        self.task, self.schedule = (
+            TaskAccuracy.read(job, self.device, self.dtype),
+            job.read(BlockSizeSchedule),
+        )
+
+    @staticmethod
+    def refuse(job: Job, what: str, *keys: str) -> None:
+        if given := [key for key in keys if job.value(key, object) is not None]:
+            raise UserError(f"{what} does not take {given[0]}.")
+
+    def check_monitor(self, *figures: str) -> None:
+        choices = ["auto", *figures, *(f"{each}_{name}" for each in figures for name in self.data.named_sets)]
+        if (monitor := self.training.settings.monitor) not in choices:
+            advice = "" if "val_reward" in figures else " val_reward needs eval.reward."
+            raise not_one_of("checkpointing.monitor", monitor, choices, advice)
 
     def adapt(self, job: Job, initial: InitialModel) -> None:
         if initial.saved and not self.started and "model.name" not in job.explicit_keys:
@@ -82,18 +111,24 @@ class TrainMode(Mode):
 
     def check(self, initial: InitialModel) -> dict[str, str]:
         config = with_noise(initial.config, *self.noise, has_prompts=self.data.prompt_field is not None)
-        has_second_stream = config.has_noise and build_noise(config).has_second_stream()
-        initial.check_attention(
-            "training", "blocks" if has_second_stream else config.pattern, self.device, self.dtype
-        )
+        streams = 0
+        for each in (config, *self.schedule.configs(config).values()):
+            has_second_stream = each.has_noise and build_noise(each).has_second_stream()
+            initial.check_attention(
+                "training", "blocks" if has_second_stream else each.pattern, self.device, self.dtype
+            )
+            streams = max(streams, len(each.streams) + has_second_stream)
+        figures = [self.main_metric, *(["val_ar_nll"] if config.clean_causal else [])]
+        self.check_monitor(*figures, *(["val_reward"] if self.task else []))
         self.training.lora.check(config)
         if self.prompt_dropout and config.base_is_frozen:
             raise UserError(
                 "A drafter learns from a model that stays as it is: unset training.prompt_dropout."
             )
-        self._require_memory(initial, len(config.streams) + has_second_stream)
+        self._require_memory(initial, streams)
         unused = {} if config.has_noise else {"noise": "this model has no masks"}
         unused |= build_objective(config).unused()
+        unused |= self.task.check(replace(initial, config=config), self.follow_ups) if self.task else {}
         for mode in self.follow_ups.values():
             unused |= mode.check(replace(initial, config=config))
         return unused
@@ -135,6 +170,7 @@ class TrainMode(Mode):
         return {
             "tokenizer_hash": initial.tokenizer.fingerprint(),
             "keep_overlap": self.data.keep_overlap,
+            "data_weights": self.data.weights,
             "cache_version": self.started.get("run", {}).get("cache_version"),
             "seed": initial.source.seed,
             "weights": initial.source.checkpoint or initial.source.name_or_path or "random",
@@ -152,11 +188,13 @@ class TrainMode(Mode):
             record = initial.record_to_extend(build_objective(initial.config))
         with naming_held_out_data(initial):
             train, valid = self.corpus.splits(initial.encoder, record)
+        weights = self.data.weights_by_name
+        train = mixing.with_weight(train, self.data)
         record = record.with_documents(train)
         seen = seen_in_training(record, record.has_seen(valid))
         initial = initial.for_prompts() if train.has_prompts else initial
         initial = self.fitted_to_data(initial, train)
-        config, rows = initial.config, packed(train, initial, show=True)
+        config, rows = initial.config, packed(train, initial, show=True, weights=weights)
         unigram = token_entropy(sample_stream(train, tokenizer.eos_id))
         cut = int((train.index["length"] + 2 > config.length).sum())
         log.info(
@@ -164,20 +202,43 @@ class TrainMode(Mode):
             f"{len(rows):,} rows ({config.packing} packing, efficiency {rows.efficiency:.1%}). "
             f"Documents longer than a row: {cut:,}. Unigram entropy: {unigram:.3f} nats."
         )
+        if isinstance(rows, Mixture):
+            self.mixture, earlier = rows, self.started.get("run", {}).get("global_batch_size")
+            mixing.announce(rows, self.data, self.training.loader.rows_per_step(earlier))
+        later = {step: build_objective(each) for step, each in self.schedule.configs(config).items()}
         hashes = {"train_data_hash": self.data_hash(train), "data_hash": self.data_hash(valid)}
         task = Task(
             objective=build_objective(initial.config),
             build=initial.build_empty,
             start=lambda: self.load(initial, torch.float32),
             train=rows,
-            valid=packed(valid, initial),
+            valid=self.packed_validation(valid, initial),
             trained_on=record,
             identity=hashes | self.identity(initial),
             provenance=self.provenance(initial),
+            schedule=[
+                TrainingStage(step, x, pack(x, train, tokenizer, weights)) for step, x in later.items()
+            ],
         )
+        if self.task:
+            # One seed for every run: validations then differ by their weights, not by their draws.
+            task = self._answering(task, *self.task.build(initial, valid, record, seed=0), folder)
         self.fit(task)
         metrics = {"unigram_entropy": unigram, "packing_efficiency": rows.efficiency}
         self.finish(initial, folder, seen | metrics | hashes)
+
+    def _answering(self, task: Task, accuracy: Accuracy, about: dict[str, Any], folder: Path) -> Task:
+        """Add `eval.reward` to the validation. Where it chooses the best checkpoint, it may not change."""
+        answering = Answering(
+            accuracy, self.training.loader.validated(accuracy.problems), folder / "completions"
+        )
+        is_monitored = self.training.settings.monitor.startswith("val_reward")
+        return replace(
+            task,
+            module=functools.partial(AnsweringModule, answering),
+            identity=task.identity | (accuracy.provenance() if is_monitored else {}),
+            provenance=task.provenance | about,
+        )
 
     def fitted_to_data(self, initial: InitialModel, train: TokenStore) -> InitialModel:
         """Note in the model's config what it is about to learn from, and choose the noise for that."""
@@ -219,17 +280,19 @@ class TrainMode(Mode):
         elif (folder / "model").exists():
             return
         initial, metrics = initial.of(describe_state(state, path)), state["metrics"] | metrics
+        metrics |= mixing.measured(self.mixture, self.data, metrics) if self.mixture else {}
         if state["lora"]:
             write_adapter(state, folder / "adapter")
         export(state, path, folder / "model")
         kind = {"val_reward": "reward", "val_acceptance_length": "acceptance"}.get(self.main_metric, "loss")
         with atomic(folder / f"{kind}.png") as scratch:
-            scratch.write_bytes(image(curves_plot({"": [read_curves(folder, kind)]}, kind)))
-        bounds = "val_nelbo val_ppl" if nelbo_is_bound(initial.config) and kind == "loss" else ""
+            scratch.write_bytes(image(run_plot(folder, CURVES[kind], self.data.named_sets)))
+        bounds = ["val_nelbo", "val_ppl"] if nelbo_is_bound(initial.config) and kind == "loss" else []
+        bounds += [f"{each}_{name}" for each in bounds for name in self.data.named_sets]
         provenance = state["run"].get("labels") or self.provenance(initial)
         record = {
             "noise": initial.config.noise,
-            "upper_bounds": bounds,
+            "upper_bounds": " ".join(bounds),
             "start_hash": initial.history.start_hash,
         }
         record["matmul"] = state["run"].get("matmul")

@@ -59,6 +59,11 @@ class DrafterMode(TrainMode):
         first = names[0] if isinstance(names, list) else names
         self.corpus = self.data.model_copy(update={"prompt_field": names, "response_field": first}).corpus()
 
+    def read_study(self, job: Job) -> None:
+        self.refuse(job, "model=drafter", "data.weights", "training.block_size_schedule")
+        if self.data.named_sets:
+            raise UserError("model=drafter takes one validation set. Give data.valid without names.")
+
     def _sampling(self, initial: InitialModel) -> SamplerSettings:
         """Return the settings with which the target answers."""
         usual = {"num_samples": 1, "batch_size": _ANSWERS_AT_ONCE}

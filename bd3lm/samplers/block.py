@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bd3lm.errors import NOT_FINITE, UserError
+from bd3lm.errors import NOT_FINITE, Diverged, UserError
 from bd3lm.models.head import with_mask_column
 from bd3lm.samplers.filters import draw, likeliest
 
@@ -211,7 +211,7 @@ class Block:
     def result(self) -> np.ndarray:
         """Return the tokens on the host, after checking that all logits were finite."""
         if self.largest_logits and not np.isfinite(torch.stack(self.largest_logits).cpu().numpy()).all():
-            raise UserError(NOT_FINITE)
+            raise Diverged(NOT_FINITE)
         return self.tokens.cpu().numpy()
 
     @contextlib.contextmanager

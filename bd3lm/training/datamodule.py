@@ -1,9 +1,9 @@
 """Batches as a function of the seed and the step, so that ranks and resumes cannot change them."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import lightning
 import numpy as np
@@ -12,7 +12,7 @@ from pydantic import Field
 from torch.utils.data import DataLoader, Dataset
 
 from bd3lm import ranks
-from bd3lm.data.packing import PackedDataset
+from bd3lm.data.packing import PackedDataset, spread
 from bd3lm.diffusion.blocks import stratified
 from bd3lm.diffusion.noise.base import Noise
 from bd3lm.diffusion.objectives.bd3lm import Objective
@@ -42,61 +42,94 @@ class LoaderSettings(Settings):
             )
         return rows
 
+    def validated(self, items: Any) -> list[int]:
+        """Return the numbers of the rows, or of the prompts, that a validation scores."""
+        limit = self.limit_val_batches or 1.0
+        count = max(1, int(len(items) * limit)) if isinstance(limit, float) else limit * self.eval_batch_size
+        return spread(len(items), count, items.parts)
+
 
 @dataclass(frozen=True)
 class StepBatch:
-    """This rank's micro-batches of one optimiser step. `tokens` counts those of all ranks."""
+    """This rank's micro-batches of one optimiser step.
+
+    `tokens` counts those of all ranks, and `tokens_by_part` those of each corpus of a mixture.
+    """
 
     step: int
     noise: Noise
     micro_batches: list[NoisedBatch]
     tokens: int
+    tokens_by_part: dict[str, int]
 
     def pin_memory(self) -> "StepBatch":
         return replace(self, micro_batches=[batch.pin_memory() for batch in self.micro_batches])
 
 
+class TrainingStage(NamedTuple):
+    """From the step `start` on, a run trains with this objective, on the rows that it has packed."""
+
+    start: int
+    objective: Objective
+    rows: PackedDataset
+
+
 class StepDataset(Dataset[StepBatch]):
-    """Epochs follow each other without a gap, each in its own order."""
+    """Epochs follow each other without a gap, each in its own order. Each part of a mixture has its own.
+
+    The stages of a `schedule` take over from `dataset` and `objective`.
+    """
 
     def __init__(
-        self, dataset: PackedDataset, objective: Objective, micro_batch_size: int, per_step: int, seed: int
+        self,
+        dataset: PackedDataset,
+        objective: Objective,
+        micro_batch_size: int,
+        per_step: int,
+        seed: int,
+        schedule: Sequence[TrainingStage] = (),
     ) -> None:
-        self.dataset, self.objective, self.seed = dataset, objective, seed
+        self.stages, self.seed = [TrainingStage(0, objective, dataset), *schedule], seed
         self.micro_batch_size, self.per_step = micro_batch_size, per_step
         per_rank = per_step // ranks.world_size()
         self.positions = range(ranks.rank() * per_rank, (ranks.rank() + 1) * per_rank)
-        self._order = -1, np.empty(0, dtype=np.int64)
+        self._orders: dict[int, tuple[tuple[int, int], np.ndarray]] = {}
 
-    def _row_at(self, position: int) -> int:
-        epoch, index = divmod(position, len(self.dataset))
-        if self._order[0] != epoch:
-            self._order = (
-                epoch,
-                np.random.default_rng([self.seed, _ORDER, epoch]).permutation(len(self.dataset)),
-            )
-        return int(self._order[1][index])
+    def stage_at(self, step: int) -> TrainingStage:
+        return [stage for stage in self.stages if stage.start <= step][-1]
+
+    def _shuffled(self, number: int, n_rows: int, part: int = 0) -> int:
+        """Return which of its `n_rows` a part gives the `number`-th time that it is drawn from."""
+        epoch, index = divmod(number, n_rows)
+        if part not in self._orders or self._orders[part][0] != (epoch, n_rows):
+            rng = np.random.default_rng([self.seed, _ORDER, epoch, *([part] if part else [])])
+            self._orders[part] = (epoch, n_rows), rng.permutation(n_rows)
+        return int(self._orders[part][1][index])
 
     def __getitem__(self, key: tuple[int, Noise]) -> StepBatch:
-        step, noise = key
-        size = self.per_step
-        rows = [self._row_at(step * size + position) for position in range(size)]
-        ends = np.cumsum(
-            [(-(-self.dataset.lengths(row) // self.objective.config.block_size)).sum() for row in rows]
-        )
+        (step, noise), size = key, self.per_step
+        _, objective, dataset = self.stage_at(step)
+        parts, config = list(dataset.parts.values()) or [range(len(dataset))], objective.config
+        draws = dataset.draws(range(step * size, (step + 1) * size))
+        rows = [parts[part][self._shuffled(number, len(parts[part]), part)] for part, number in draws]
+        ends = np.cumsum([(-(-dataset.lengths(row) // config.block_size)).sum() for row in rows])
         strata = stratified(ends[-1], np.random.default_rng([self.seed, _NOISE, step, size]))
-        quantiles, tokens = np.split(strata, ends[:-1]), int(self.dataset.counts[rows].sum())
+        quantiles, tokens = np.split(strata, ends[:-1]), int(dataset.counts[rows].sum())
         micro_batches = []
         for first in range(0, len(self.positions), self.micro_batch_size):
             positions = self.positions[first : first + self.micro_batch_size]
-            batch = self.dataset.batch(rows[position] for position in positions)
+            batch = dataset.batch(rows[position] for position in positions)
             rngs = [np.random.default_rng([self.seed, _NOISE, step, position]) for position in positions]
-            if (config := self.objective.config).prompt_dropout:
+            if config.prompt_dropout:
                 batch = batch.without_prompts(config.prompt_dropout, config.mask_id, rngs)
             micro_batches.append(
-                self.objective.prepare_batch(batch, noise, rngs, tokens, [quantiles[p] for p in positions])
+                objective.prepare_batch(batch, noise, rngs, tokens, [quantiles[p] for p in positions])
             )
-        return StepBatch(step, noise, micro_batches, tokens)
+        by_part = {
+            name: sum(int(dataset.counts[row]) for row in rows if row in own)
+            for name, own in dataset.parts.items()
+        }
+        return StepBatch(step, noise, micro_batches, tokens, by_part)
 
 
 class PackedDataModule(lightning.LightningDataModule):
@@ -117,9 +150,7 @@ class PackedDataModule(lightning.LightningDataModule):
         super().__init__()
         self.steps, self.noise, self.step_range, self.valid = steps, noise, step_range, valid
         self.eval_batch_size, self.num_workers = loader.eval_batch_size, loader.num_workers
-        limit = loader.limit_val_batches or 1.0
-        count = max(1, int(len(valid) * limit)) if isinstance(limit, float) else limit * self.eval_batch_size
-        self.valid_rows = valid.spread(count)
+        self.valid_rows = loader.validated(valid)
 
     def train_dataloader(self) -> DataLoader[StepBatch]:
         on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"

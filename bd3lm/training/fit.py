@@ -24,11 +24,11 @@ from bd3lm.models.lora import LoRA
 from bd3lm.models.network import Network
 from bd3lm.models.weights import WeightLoader, fingerprint
 from bd3lm.settings import flatten
+from bd3lm.training.callbacks.budgets import FlopsBudget, TimeBudget
 from bd3lm.training.callbacks.checkpointing import Checkpointing
 from bd3lm.training.callbacks.progress import Progress
-from bd3lm.training.callbacks.time_budget import TimeBudget
-from bd3lm.training.datamodule import LoaderSettings, PackedDataModule, StepDataset
-from bd3lm.training.lightning_setup import TrainerSettings, run_trainer
+from bd3lm.training.datamodule import LoaderSettings, PackedDataModule, StepDataset, TrainingStage
+from bd3lm.training.lightning_setup import UNBOUNDED, TrainerSettings, run_trainer
 from bd3lm.training.loggers import Loggers
 from bd3lm.training.module import DiffusionModule, ObjectiveModule, TrainingSettings
 from bd3lm.training.optimizer_setup import OptimizerSettings
@@ -37,7 +37,8 @@ from bd3lm.training.resume_checks import check_resume, stays_stopped
 log = logging.getLogger(__name__)
 
 # Settings that shape the result, and that may still change on resuming. Checkpoints keep them as `recipe`.
-RECIPE = ("optim.", "noise.", "lr_scheduler.", "training.ema", "trainer.gradient_clip_val")
+RECIPE: tuple[str, ...] = ("optim.", "noise.", "lr_scheduler.", "trainer.gradient_clip_val")
+RECIPE += ("training.ema", "training.block_size_schedule")
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Task:
         trained_on: the record of all that the model will have trained on.
         identity: the seed, the starting weights, and the hashes of the data and the tokenizer.
         provenance: says where the metrics come from, and is saved with them.
+        schedule: the objectives and the rows of other block sizes, each from its step on.
         start: returns the model with the starting weights, for an objective that asks for it.
     """
 
@@ -64,6 +66,7 @@ class Task:
     dataset: type[StepDataset] = StepDataset
     module: Callable[..., DiffusionModule] = DiffusionModule
     recipe: tuple[str, ...] = RECIPE
+    schedule: Sequence[TrainingStage] = ()
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ class TrainingRun:
     lora: LoRA
     trainer: TrainerSettings
     callbacks: Sequence[lightning.Callback]
-    budget: TimeBudget
+    budget: TimeBudget | FlopsBudget | None
     device: torch.device
     dtype: torch.dtype
     folder: Path
@@ -89,7 +92,8 @@ class TrainingRun:
         if not state and (self.folder / "model").exists():
             raise UserError(f"Training would replace {self.folder / 'model'}. Use another hydra.run.dir.")
         identity = self._identity(task, state.get("run", {}))
-        steps = range(state.get("global_step", 0), self.budget.resume(state, self.trainer.max_steps))
+        last = self.budget.resume(state, self.trainer.max_steps) if self.budget else self.trainer.max_steps
+        steps = range(state.get("global_step", 0), last)
         if state:
             migrations.continue_run(state, identity, self.folder)
             if stays_stopped(state, self.record["config"]):
@@ -110,7 +114,9 @@ class TrainingRun:
         noise, per_step = model.noise, identity["global_batch_size"]
         if state.get("interval") and noise.candidates():
             noise = noise.model_copy(update=dict(zip(noise.search_fields, state["interval"], strict=True)))
-        batches = task.dataset(task.train, task.objective, self.loader.batch_size, per_step, identity["seed"])
+        batches = task.dataset(
+            task.train, task.objective, self.loader.batch_size, per_step, identity["seed"], task.schedule
+        )
         data = PackedDataModule(batches, noise, steps, task.valid, self.loader)
         own_callbacks = any(not type(each).__module__.startswith("lightning.") for each in self.callbacks)
         loss = ObjectiveModule(model, task.objective, frozen)
@@ -119,14 +125,16 @@ class TrainingRun:
         )
         del weights  # It may hold the starting weights.
         count = sum(p.numel() for p in module.parameters() if p.requires_grad)
-        with_noise = f"with noise={config.noise}, " if task.module is DiffusionModule else ""
+        with_noise = f"with noise={config.noise}, " if module.draws_noise else ""
+        duration = "within its budget, in steps" if steps.stop == UNBOUNDED else f"for {steps.stop} steps"
         log.info(
-            f"Training {count:,} parameters for {steps.stop} steps of {per_step} rows, {with_noise}"
+            f"Training {count:,} parameters {duration} of {per_step} rows, {with_noise}"
             f"on {ranks.world_size()} {self.device.type}."
         )
 
         progress = Progress(self.trainer, self.logs)
-        stateful = [self.budget, *self.callbacks] if self.budget.seconds else list(self.callbacks)
+        budgets = [self.budget] if self.budget else []
+        stateful = [*budgets, *self.callbacks]
         saving = Checkpointing(checkpoints, self.trainer, identity | self.record, progress, stateful, state)
         self.logs.start(steps.start)
         with pinned(identity["matmul"] or "torch"):
@@ -136,7 +144,7 @@ class TrainingRun:
                 self.device,
                 self.dtype,
                 self.logs.loggers,
-                [progress, *stateful, saving],
+                [*budgets, progress, *self.callbacks, saving],
             )
 
     def _identity(self, task: Task, earlier: dict[str, Any]) -> dict[str, Any]:
@@ -146,6 +154,7 @@ class TrainingRun:
             "labels": task.provenance,
             "global_batch_size": self.loader.rows_per_step(earlier.get("global_batch_size")),
             "optim": self.optim.target,
+            "monitor": self.settings.monitor,
             "recipe": {key: value for key, value in flatten(config).items() if key.startswith(task.recipe)},
             "matmul": (earlier.get("matmul") or training_product()) if self.device.type == "cpu" else None,
         }

@@ -27,6 +27,7 @@ from bd3lm.models.fast.compiling import naming_switch
 from bd3lm.settings import Count, Natural, Settings
 from bd3lm.training.module import DiffusionModule
 
+UNBOUNDED = 10**9  # `max_steps`, while a budget has yet to choose it.
 # Lightning's arguments that would be ignored, or break a promise, with what to use in their place.
 _REPLACED = {
     "strategy": "strategy",
@@ -60,6 +61,7 @@ class TrainerSettings(Settings):
     config_keys: ClassVar = {
         "strategy": "strategy",
         "time_budget": "training.time_budget",
+        "flops_budget": "training.flops_budget",
         "save_every": "checkpointing.every_n_steps",
         "shown_samples": "validation.num_samples",
         "keep_every": "checkpointing.keep_every_n_steps",
@@ -72,11 +74,14 @@ class TrainerSettings(Settings):
     arguments: dict[str, Any]
     strategy: Literal["auto", "ddp", "fsdp"]
     time_budget: PositiveFloat | None
+    flops_budget: PositiveFloat | None = None
     save_every: Count
     shown_samples: Natural
     keep_every: Count | None = None
 
     def model_post_init(self, context: Any) -> None:
+        if self.time_budget and self.flops_budget:
+            raise UserError("Set training.time_budget or training.flops_budget, not both.")
         for key, value in self.arguments.items():
             if key in _FIXED and value == _FIXED[key] and key != "max_epochs":
                 continue

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -25,11 +26,12 @@ from bd3lm.diffusion.likelihood import EstimatorSettings
 from bd3lm.diffusion.objectives.bd3lm import Objective, check_nothing_else_learns, run_objective
 from bd3lm.diffusion.streams import NoisedBatch
 from bd3lm.evaluation.interval_search import candidate_scores, lowest_variance_noise
+from bd3lm.evaluation.names import higher_is_better
 from bd3lm.evaluation.scores import Scores, score_rows
 from bd3lm.model import Model
 from bd3lm.models.fast.compiling import compile_layers
 from bd3lm.models.lora import LoRA
-from bd3lm.models.network import Network
+from bd3lm.models.network import Network, Output
 from bd3lm.models.weights import LazyTensors, WeightLoader, named_weights
 from bd3lm.ranks import full_tensor, placed_like
 from bd3lm.settings import AutoFlag, BelowOne, Count, Natural, NonNegative, Settings, Share
@@ -38,6 +40,7 @@ from bd3lm.training.ema import EMAModel
 from bd3lm.training.gathering import gathered
 from bd3lm.training.optimizer_setup import OptimizerSettings, OptimizerState
 
+MONITORABLE = "val_nelbo", "val_ar_nll", "val_reward", "val_acceptance_length"  # Callbacks see these.
 _DROPOUT = 4  # Part of the seed, so that each use of randomness has its own generator.
 
 
@@ -45,6 +48,7 @@ class TrainingSettings(Settings):
     section = "training"
     config_keys: ClassVar = {
         "clip": "trainer.gradient_clip_val",
+        "monitor": "checkpointing.monitor",
         "val_draws": "validation.num_draws",
         "warmup_steps": "lr_scheduler.warmup_steps",
         "decay_fraction": "lr_scheduler.decay_fraction",
@@ -57,6 +61,7 @@ class TrainingSettings(Settings):
     val_draws: Count
     compile: AutoFlag
     activation_checkpointing: bool
+    monitor: str = "auto"
 
     def compiles_on(self, device: torch.device) -> bool:
         return device.type == "cuda" if self.compile == "auto" else self.compile
@@ -76,14 +81,22 @@ class ObjectiveModule(nn.Module):
     """Runs the objective. It is FSDP's outer unit, so the head's weights stay gathered for the loss.
 
     The `frozen` networks are no submodules, which keeps them out of the optimiser, the EMA and checkpoints.
+    `flops` adds up the passes that the objective has run on this rank.
     """
 
     def __init__(self, model: Model, objective: Objective, frozen: dict[str, Network]) -> None:
         super().__init__()
         self.model, self.objective, self.frozen = model, objective, frozen
+        self.flops = 0
 
     def forward(self, batch: NoisedBatch) -> dict[str, Tensor]:
-        return run_objective(self.objective, self.model.network, batch, self.frozen)
+        def count(network: Network, args: tuple[Any, ...], kwargs: dict[str, Any], output: Output) -> None:
+            self.flops += network.flops(args[0] if args else kwargs["batch"], output)
+
+        with contextlib.ExitStack() as hooks:
+            for network in {self.model.network, *self.frozen.values()}:
+                hooks.enter_context(network.register_forward_hook(count, with_kwargs=True))
+            return run_objective(self.objective, self.model.network, batch, self.frozen)
 
 
 class DiffusionModule(lightning.LightningModule):
@@ -92,10 +105,10 @@ class DiffusionModule(lightning.LightningModule):
     Args:
         loader: has the starting weights. They are loaded once it is known how the model is sharded.
         resume: the run's last checkpoint, or an empty dict.
-        lends_average: whether callbacks get the whole EMA. If not, FSDP gathers it one layer at a time.
+        gathers_ema: whether callbacks get the whole EMA. If not, FSDP gathers it one layer at a time.
     """
 
-    saves_before_validation = False
+    main_metric, saves_before_validation, draws_noise = "val_nelbo", False, True
 
     def __init__(
         self,
@@ -119,6 +132,9 @@ class DiffusionModule(lightning.LightningModule):
             frozen = LazyTensors.mapped(loader.weights if self.model.config.target else {})
             self._loader = WeightLoader(self.model, frozen | resume["state_dict"], "The checkpoint")
         self._resume, self._gathers_ema, self._trained_on = resume, gathers_ema, trained_on
+        # A checkpoint may lack the totals. They then stay unknown.
+        self._earlier_totals: dict[str, int] | None = resume.get("totals") if resume else {}
+        self._tokens = Counter[str]()
         self.results: dict[str, Any] = {}  # Those of the last validation.
         self._ema_model: EMAModel | None = None
         self._scores: list[Scores] = []
@@ -128,7 +144,18 @@ class DiffusionModule(lightning.LightningModule):
         return self.loss.model
 
     def training_step(self, batch: StepBatch) -> dict[str, Tensor]:
+        self.loss.objective = self.data.steps.stage_at(batch.step).objective
+        self._tokens.update({f"train_tokens_{name}": n for name, n in batch.tokens_by_part.items()})
+        self._tokens["train_tokens"] += batch.tokens
         return self._update(batch, self.optimizers().step)  # type: ignore[union-attr]
+
+    def totals(self) -> dict[str, int]:
+        """Return the tokens and the FLOPs of the run so far. Every rank must call it."""
+        if self._earlier_totals is None:
+            return {}
+        totals = Counter(self._earlier_totals)
+        totals.update(self._tokens, train_flops=sum(ranks.gather(self.loss.flops)))
+        return dict(totals)
 
     def _update(self, batch: StepBatch, optimizer_step: Callable[..., Any]) -> dict[str, Tensor]:
         """Compute the gradients, take the optimiser's step, and move the EMA."""
@@ -228,11 +255,15 @@ class DiffusionModule(lightning.LightningModule):
 
     def monitored_value(self) -> float:
         """The best checkpoint is the one at which this is lowest."""
-        return self.results["val_nelbo"]
+        name = self.main_metric if self.settings.monitor == "auto" else self.settings.monitor
+        return -self.results[name] if higher_is_better(name) else self.results[name]
 
     def summary_metrics(self) -> dict[str, str]:
         """Return what is shown of the last validation."""
-        digits = {"val_nelbo": ".4f", "val_ppl": ".2f", "val_ar_nll": ".4g"}
+        digits = {"val_nelbo": ".4f", "val_ppl": ".2f", "val_ar_nll": ".4g", "val_reward": ".4f"}
+        digits |= {
+            f"val_{kind}_{name}": ".4f" for kind in ("nelbo", "reward") for name in self.data.valid.parts
+        }
         return {name: format(self.results[name], digits[name]) for name in digits if name in self.results}
 
     def on_validation_start(self) -> None:
@@ -253,13 +284,18 @@ class DiffusionModule(lightning.LightningModule):
                     score_rows(self._ema_model.model, self.data.valid, rows.tolist(), estimator, seed=0)
                 )
 
-    def on_validation_epoch_end(self) -> None:
-        metrics = Scores.join([part for parts in ranks.gather(self._scores) for part in parts]).summary()
+    def validation_results(self) -> dict[str, Any]:
+        scored = Scores.join([part for parts in ranks.gather(self._scores) for part in parts])
         kept = "nelbo", "nelbo_stderr", "ppl", "tokens", "ar_nll", "ar_nll_stderr", "ar_ppl"
-        self.results = {f"val_{key}": metrics[key] for key in kept if key in metrics}
-        for key in sorted(metrics.keys() & {"nelbo", "ar_nll"}):
-            self.log(f"val_{key}", metrics[key], logger=False, sync_dist=True)
-        if self.data.noise.candidates():
+        metrics = {key: value for key, value in scored.summary().items() if key in kept}
+        metrics |= scored.by_part(self.data.valid.parts, ("nelbo", "ppl", "ar_nll"))
+        return {f"val_{key}": value for key, value in metrics.items()}
+
+    def on_validation_epoch_end(self) -> None:
+        self.results = self.validation_results()
+        for key in sorted(self.results.keys() & MONITORABLE):
+            self.log(key, self.results[key], logger=False, sync_dist=True)
+        if self.draws_noise and self.data.noise.candidates():
             average = self._ema_model
             assert average is not None
             with self.trainer.precision_plugin.val_step_context(), average.synchronized():

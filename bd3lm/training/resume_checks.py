@@ -22,6 +22,8 @@ _NAMES = {
     "data_hash": "the validation data",
     "tokenizer_hash": "the tokenizer",
     "answers": "the hash of the target and the answers' sampling.* settings",
+    "data_weights": "data.weights",
+    "monitor": "checkpointing.monitor",
     "rewards": "the reward",
     "start_weights": "the starting checkpoint",
 }

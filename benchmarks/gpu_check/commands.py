@@ -72,6 +72,12 @@ DFLASH = (
     "sampling.max_new_tokens=16 sampling.temperature=1.0"
 )
 DFLASH_SHAPES = {"dflash": "model.drafter.vocab_size=128", "dspark": "model.drafter.markov_rank=16"}
+STUDY = (
+    "data.train=[{scratch}/text.jsonl,{scratch}/pairs.jsonl] data.weights=[1,1] "
+    "data.valid={pairs:{scratch}/held-out.jsonl} training.flops_budget=1e13 "
+    "training.block_size_schedule=[[0,8],[6,2]] eval.reward=regex eval.regex='[a-z].*' "
+    "sampling.max_new_tokens=6"
+)
 REFERENCE = "trainer.accelerator=cpu trainer.devices=1"
 
 
@@ -98,6 +104,9 @@ class Commands:
         (scratch / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
         prompts = (" ".join(rng.choice(words, rng.integers(1, 9))) for _ in range(100))
         (scratch / "prompts.jsonl").write_text("".join(json.dumps({"prompt": x}) + "\n" for x in prompts))
+        for name, numbers in (("pairs", range(100)), ("held-out", range(100, 116))):
+            pairs = ({"prompt": f"{n} is", "completion": words[n % 7]} for n in numbers)
+            (scratch / f"{name}.jsonl").write_text("".join(json.dumps(x) + "\n" for x in pairs))
         config = transformers.LlamaConfig(
             vocab_size=257,
             hidden_size=192,
@@ -191,6 +200,18 @@ def check_dflash(job: Job, shape: str, place: str) -> None:
         job.compare(f"sample, {name}", 0.5, bind(sample, place), bind(sample, REFERENCE))
     if "strategy" not in place:
         check_warm_rules(job, bd3lm.load(folder, job.device, "bfloat16"), {"drafter": {"temperature": 1.0}})
+
+
+def check_study(job: Job, model: str, place: str) -> None:
+    """Train on a mixture, within a budget, at two block sizes, and answer prompts in the validation."""
+    commands = Commands(job.scratch)
+
+    def figures(place: str, *callbacks: Any) -> Tensor:
+        metrics = commands.run(MODELS[model][0], TRAINING, STUDY, place, callbacks=callbacks).metrics
+        learned = metrics["val_nelbo_pairs"] - math.log(257)
+        return torch.tensor([learned, metrics["val_reward"], metrics["train_flops"] / 1e10])
+
+    _compare_training(job, "study", 0.1, figures, place, StepCounts(1, waits=True))
 
 
 def check_rl(job: Job, model: str, place: str) -> None:

@@ -122,7 +122,9 @@ def rl(device: torch.device) -> Jobs:
 
 def other_commands(device: torch.device) -> Jobs:
     others = [model for model in commands.MODELS if model not in ("dit-bd3lm", *DRAFTER_MODELS)]
-    return _commands(device, commands.check_model, others)
+    studies = _commands(device, commands.check_study, ["dit-bd3lm"])
+    jobs = _commands(device, commands.check_model, others)
+    return jobs | {f"{name} study": work for name, work in studies.items()}
 
 
 def back_ends(device: torch.device) -> Jobs:

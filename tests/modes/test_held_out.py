@@ -51,7 +51,12 @@ def watched(monkeypatch):
         seen.update(trained=seen["trained"] | of(task.train), scored=of(task.valid))
 
     spy(monkeypatch, TrainingRun, "fit", note)
-    spy(monkeypatch, eval_mode, "packed", lambda store, plan: seen.update(scored=texts(store)))
+    spy(
+        monkeypatch,
+        eval_mode.EvalMode,
+        "packed_validation",
+        lambda self, store, plan: seen.update(scored=texts(store)),
+    )
     return seen
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import bd3lm
-from bd3lm.training.callbacks import time_budget
+from bd3lm.training.callbacks import budgets
 from tests import parts
 from tests.evaluation.test_pages import Page, table
 from tests.helpers import assert_same_state, state, toy
@@ -78,7 +78,7 @@ def test_a_state_that_could_not_be_loaded_is_refused_before_the_first_step(corpu
 def test_the_time_budget_sets_the_steps_and_a_resume_keeps_them(train, corpus, monkeypatch, capsys):
     def run_at(seconds_a_step, *callbacks):
         clock = itertools.count(step=seconds_a_step)
-        monkeypatch.setattr(time_budget, "time", types.SimpleNamespace(monotonic=clock.__next__))
+        monkeypatch.setattr(budgets, "time", types.SimpleNamespace(monotonic=clock.__next__))
         arguments = (
             *toy(corpus),
             "trainer.max_steps=99",

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import bd3lm
-from bd3lm.training.rl.numbers import last_number, target_number
-from bd3lm.training.rl.rewards import BUILT_IN
+from bd3lm.evaluation.tasks.numbers import last_number, target_number
+from bd3lm.evaluation.tasks.rewards import BUILT_IN
 from tests.data.reading import CASES, write
 from tests.helpers import lines
 from tests.scripted import save_thinker

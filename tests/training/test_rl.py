@@ -14,7 +14,7 @@ from bd3lm.diffusion.objectives.grpo import GRPOSettings
 from bd3lm.evaluation.plots import read_curves
 from bd3lm.evaluation.report import comparability_warnings
 from bd3lm.evaluation.results import Run
-from bd3lm.training.rl.problems import read_problems
+from bd3lm.evaluation.tasks.problems import read_problems
 from benchmarks.gpu_check.warm_up import StepCounts
 from tests import graph_stand_in
 from tests.checkpoints.test_families import OPEN
@@ -255,7 +255,7 @@ def test_an_open_model_learns_from_conversations(run, task, family):
     more = "trainer.max_steps=12", "optim.lr=0.01", "rl.group_size=8"
     result = run("run", *task, "model=pretrained", f"checkpoint={OPEN / family}", *rewards, *more)
     assert lines("run/completions/step-0.jsonl")[0]["reward_turns"] > 1
-    rewarded = list(read_curves(Path("run"), "reward")["train_reward"].values())
+    rewarded = list(read_curves(Path("run"))["train_reward"].values())
     assert rewarded[0] < 0.65 and rewarded[-1] > 0.85 and result["train_kl"] > 0
 
 

@@ -59,7 +59,9 @@ def test_each_epoch_has_every_row_once_in_a_new_order(tmp_path):
         make_store(tmp_path, ["abc"] * 28, model.tokenizer), model.tokenizer
     )
     steps = StepDataset(rows, build_objective(model.config), 2, 2, seed=0)
-    first, second = np.reshape([steps._row_at(position) for position in range(14)], (2, 7)).tolist()
+    first, second = np.reshape(
+        [steps._shuffled(position, len(rows)) for position in range(14)], (2, 7)
+    ).tolist()
     assert sorted(first) == sorted(second) == list(range(7)) and first != second
 
 
@@ -403,6 +405,7 @@ def test_ddp_is_built_without_a_side_stream(monkeypatch):
         wrapped = lightning_setup._DDP()._setup_model(torch.nn.Linear(2, 1, bias=False))
         wrapped(torch.ones(1, 2)).backward()
         assert wrapped.module.weight.grad.tolist() == [[1, 1]]
+        del wrapped  # If it outlived the group, it would wait for gloo's thread while it holds the GIL.
     finally:
         torch.distributed.destroy_process_group()
 

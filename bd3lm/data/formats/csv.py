@@ -67,7 +67,7 @@ def _find_header(file: TextFile, tabs: bool, wanted: Collection[str]) -> tuple[i
         return guessed
     raise UserError(
         f"{file.path}, line {top + 1}: found no header with a column named {' or '.join(sorted(wanted))}. "
-        "Add one, or name the column with data.text_field."
+        "Add one, or name the column with data.text_field or data.prompt_field."
     )
 
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from bd3lm.models.attention_mask import AttentionPlan
 from bd3lm.models.config import ModelConfig
+from bd3lm.models.flops import PassSize
 from bd3lm.models.head import Head
 from bd3lm.models.kv_cache import Cache
 from bd3lm.registry import Registry
@@ -30,7 +31,8 @@ class Backbone(nn.Module, ABC):
 
     def __init__(self, config: ModelConfig, options: Any) -> None:
         super().__init__()
-        self.kv_heads, self.head_dim = config.n_heads, config.hidden_size // config.n_heads
+        self.query_heads = self.kv_heads = config.n_heads
+        self.head_dim = config.hidden_size // config.n_heads
 
     @classmethod
     def check(cls, config: ModelConfig) -> None:
@@ -85,6 +87,12 @@ class Backbone(nn.Module, ABC):
     def cache_shapes(self) -> list[tuple[int, int]]:
         """Return the number and the size of the key heads of each of the `layers`."""
         return [(self.kv_heads, self.head_dim)] * len(self.layers)
+
+    def flops(self, size: PassSize) -> int:
+        """Count a pass in which each matrix of the `layers` meets every token, and the head the outputs."""
+        products = sum(size.products(layer, size.tokens) for layer in self.layers)
+        attention = size.attention(self.query_heads * self.head_dim, len(self.layers))
+        return products + attention + size.products(self.head.projection, size.outputs)
 
     def freeze(self) -> None:
         """Optional: swap modules for forms that decode faster. The backbone is not trained or saved again."""

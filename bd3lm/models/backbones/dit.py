@@ -10,6 +10,7 @@ from bd3lm.errors import UserError
 from bd3lm.models.attention_mask import AttentionPlan
 from bd3lm.models.backbones.base import Backbone
 from bd3lm.models.config import ModelConfig
+from bd3lm.models.flops import PassSize
 from bd3lm.models.head import Head
 from bd3lm.models.kv_cache import Cache
 from bd3lm.registry import register
@@ -201,3 +202,17 @@ class DiT(Backbone):
         for block in self.blocks:
             x = block(x, condition, rotary, plan, cache, rows)
         return self.output_layer(x, _select(condition, plan, rows))
+
+    def flops(self, size: PassSize) -> int:
+        """The modulations meet each token only under time conditioning, and the last MLP only the outputs."""
+        total = super().flops(size)
+        if self.time_conditioning:
+            total += size.products(self.sigma_map, size.tokens)
+            total += size.products(self.output_layer.adaLN_modulation, size.outputs)
+        for block in self.layers:
+            for name, part in block.named_children():
+                if name == "adaLN_modulation" and not self.time_conditioning:
+                    total -= size.products(part, size.tokens)
+                elif name in ("attn_out", "mlp") and getattr(block, "is_last", False):
+                    total -= size.products(part, size.tokens - size.outputs)
+        return total

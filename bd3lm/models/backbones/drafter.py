@@ -15,6 +15,7 @@ from bd3lm.models.backbones.pretrained import PretrainedBackbone
 from bd3lm.models.config import ModelConfig
 from bd3lm.models.drafters.dflash import DFlash, DrafterSettings
 from bd3lm.models.fast.layers import float32_logits
+from bd3lm.models.flops import PassSize
 from bd3lm.models.kv_cache import Cache
 from bd3lm.registry import register
 
@@ -44,6 +45,7 @@ class DrafterBackbone(PretrainedBackbone):
     def __init__(self, config: ModelConfig, options: Options, on_meta: bool = False) -> None:
         super().__init__(config, options, on_meta)
         self.requires_grad_(False)
+        self.block_size = config.draft_block
         self.settings = cast(Any, DrafterSettings(**options.drafter))  # No None is left in it.
         self.drafter = DFlash(self.settings, self.lm.config, first_index=config.n_blocks)
         self._frozen_tables: tuple[Tensor, Tensor | None] | None = None
@@ -100,6 +102,21 @@ class DrafterBackbone(PretrainedBackbone):
         hidden = super().forward(tokens, positions, plan, None, cache, rows, bd3lm_taps=taps)
         self.drafter.read(torch.cat([taps[n] for n in self.settings.target_layers], -1), positions, cache)
         return hidden
+
+    def flops(self, size: PassSize) -> int:
+        """Count a pass of the drafter, which has read `size.context` states. The target's is left out."""
+        drafter, shape = self.drafter, self.settings
+        attentions = [layer.self_attn for layer in drafter.layers]
+        readers = [part for each in attentions for part in (each.k_proj, each.v_proj)]
+        n_drafts = size.outputs - (0 if shape.from_anchor else size.outputs // self.block_size)
+        tables = [self.head.projection, *([drafter.markov_head.markov_w2] if shape.markov_rank else [])]
+        return (
+            size.products(drafter.fc, size.context, input_learns=False)
+            + sum(size.products(part, size.context) for part in readers)
+            + size.products(drafter.layers, size.tokens)
+            + size.attention(shape.n_heads * shape.head_dim, shape.n_layers)
+            + sum(size.products(table.weight[: shape.vocab_size], n_drafts) for table in tables)
+        )
 
     def drafted_ids(self) -> Tensor:
         """Return the ids that the columns of its logits stand for."""

@@ -17,13 +17,13 @@ from bd3lm import ranks
 from bd3lm.checkpoints.lora_files import store_frozen, without_frozen
 from bd3lm.checkpoints.shards import RECORD, Shards
 from bd3lm.checkpoints.training_state import BEST, LAST, PREVIOUS, export, read_state, write_state
-from bd3lm.errors import STOP_SIGNALS, Interrupted, UserError
+from bd3lm.errors import STOP_SIGNALS, Diverged, Interrupted
+from bd3lm.evaluation.tasks.rewards import RewardError
 from bd3lm.ranks import full_tensor
 from bd3lm.storage import atomic
-from bd3lm.training.callbacks.progress import Progress, logged
+from bd3lm.training.callbacks.progress import Progress, as_figures, logged
 from bd3lm.training.gathering import gathered, map_tensors
 from bd3lm.training.lightning_setup import TrainerSettings
-from bd3lm.training.rl.rewards import RewardError
 
 State = dict[str, Any]
 REWARD_FAILED = ".reward-failed"  # While this file lies among the checkpoints, the reward may be edited.
@@ -124,18 +124,22 @@ class Checkpointing(lightning.Callback):
         _check_finite(module, module.monitored_value() if validated else 0.0)
         improved = validated and module.monitored_value() < self.best
         self.best = module.monitored_value() if improved else self.best
-        self._logged = logged(trainer)
+        self._logged, totals = logged(trainer), module.totals()
         metrics = {
             **{name: value if math.isfinite(value) else None for name, value in self._logged.items()},
             **({"callback_metrics": list(self._logged)} if self._logged else {}),
             "step": trainer.global_step,
             **module.results,
+            "parameters": sum(parameter.numel() for parameter in module.model.parameters()),
+            "trained_parameters": sum(parameter.numel() for parameter in module.trained.values()),
+            **as_figures(totals),
             "tokens_per_second": self.progress.tokens_per_second,
         }
         noise = module.data.noise
         record = module.checkpoint_metadata() | {
             "run": self.run,
             "metrics": metrics if validated else None,
+            "totals": totals or None,
             "best_val_nelbo": self.best,
             "stopped_early": _is_stopped_early(trainer),
             "interval": [getattr(noise, name) for name in noise.search_fields]
@@ -214,7 +218,7 @@ def _check_finite(module: Any, val_loss: float = 0.0) -> None:
         full_tensor(tensor.detach().sum()) for tensor in [*module.trained.values(), *module.ema.values()]
     )
     if not math.isfinite(float(total) + val_loss):
-        raise UserError(
+        raise Diverged(
             f"The weights or the validation loss turned NaN or infinite at step {module.global_step}. "
             "The last good checkpoint is kept; try a lower optim.lr."
         )

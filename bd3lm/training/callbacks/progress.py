@@ -9,12 +9,13 @@ import torch
 
 from bd3lm import ranks
 from bd3lm.diffusion.processes.base import is_absorbing
-from bd3lm.errors import UserError
+from bd3lm.errors import Diverged
 from bd3lm.model import Model
 from bd3lm.samplers.sampler import BD3LMSampler
 from bd3lm.terminal import console, progress_bar, say
-from bd3lm.training.lightning_setup import TrainerSettings
+from bd3lm.training.lightning_setup import UNBOUNDED, TrainerSettings
 from bd3lm.training.loggers import Loggers
+from bd3lm.training.module import MONITORABLE
 
 _PLAIN_SECONDS = 15  # Between lines, where there is no terminal to draw a bar on.
 
@@ -45,7 +46,7 @@ class Progress(lightning.Callback):
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         self._task = self._bar.add_task(
-            "Training", total=trainer.max_steps, completed=trainer.global_step, note=""
+            "Training", total=_last_step(trainer), completed=trainer.global_step, note=""
         )
         self._bar.start()
         self.restart_clock()
@@ -62,7 +63,7 @@ class Progress(lightning.Callback):
         self._tokens += batch.tokens
         if self._steps == 1 or trainer.global_step % self.settings.log_every_n_steps == 0:
             self.flush(trainer, pl_module)
-        self._bar.update(self._task, completed=trainer.global_step, total=trainer.max_steps)
+        self._bar.update(self._task, completed=trainer.global_step, total=_last_step(trainer))
 
     def flush(self, trainer: lightning.Trainer, module: Any) -> None:
         """Log the steps since the last call. Every rank must call it."""
@@ -78,7 +79,7 @@ class Progress(lightning.Callback):
         self._pending, self._unmasked, self._segments = [], 0, 0
         step, loss = trainer.global_step, metrics["train_loss"]
         if not math.isfinite(loss + metrics["grad_norm"]):
-            raise UserError(
+            raise Diverged(
                 f"The loss or its gradient turned NaN or infinite by step {step}. "
                 "The last good checkpoint is kept; try a lower optim.lr."
             )
@@ -87,14 +88,18 @@ class Progress(lightning.Callback):
             "lr": module.optimizer.param_groups[0]["lr"],
             "tokens_per_second": self.tokens_per_second,
             "unmasked_share": unmasked / segments,
+            **as_figures(module.totals()),
         }
+        if len(module.data.steps.stages) > 1:
+            metrics["block_size"] = module.loss.objective.config.block_size
         self.logs.metrics(metrics, step)
-        note = f"step {step}/{trainer.max_steps}  loss {loss:.3f}  {self.tokens_per_second:,.0f} tokens/s"
+        last = _last_step(trainer)
+        note = f"step {step}/{last or '?'}  loss {loss:.3f}  {self.tokens_per_second:,.0f} tokens/s"
         note += f"  reward {metrics['train_reward']:.3f}" if "train_reward" in metrics else ""
         self._bar.update(self._task, note=note)
         if self.show and not console.is_terminal and self._mark - self._printed > _PLAIN_SECONDS:
             left = (trainer.max_steps - step) * self._seconds / max(self._steps - 1, 1)
-            say(f"{note}  {left // 60:.0f}:{int(left % 60):02} left")
+            say(f"{note}  {left // 60:.0f}:{int(left % 60):02} left" if last else note)
             self._printed = self._mark
 
     def on_validation_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
@@ -137,10 +142,20 @@ class Progress(lightning.Callback):
         self._bar.stop()
 
 
+def _last_step(trainer: lightning.Trainer) -> int | None:
+    """Return None until a budget has chosen it."""
+    return None if trainer.max_steps == UNBOUNDED else trainer.max_steps
+
+
+def as_figures(totals: dict[str, int]) -> dict[str, float]:
+    """FLOPs outgrow the 64-bit integers that readers of JSON and logs have."""
+    return {name: float(value) if name == "train_flops" else value for name, value in totals.items()}
+
+
 def logged(trainer: lightning.Trainer) -> dict[str, float]:
     """Return the last value of all that callbacks and the objective have logged."""
     return {
         name: float(value)
         for name, value in trainer.callback_metrics.items()
-        if name not in ("val_nelbo", "val_ar_nll", "val_reward", "val_acceptance_length", "train_loss")
+        if name not in (*MONITORABLE, "train_loss")
     }

@@ -35,6 +35,8 @@ class DrafterSetup:
 
 
 class DrafterModule(DiffusionModule):
+    main_metric, draws_noise = "val_acceptance_length", False
+
     def __init__(self, setup: DrafterSetup, *args: Any) -> None:
         super().__init__(*args)
         self.drafting = setup
@@ -63,9 +65,6 @@ class DrafterModule(DiffusionModule):
         tensors = super().checkpoint_tensors()
         return tensors | {"state_dict": dict(without_target(tensors["state_dict"], self.model.config))}
 
-    def monitored_value(self) -> float:
-        return -self.results["val_acceptance_length"]
-
     def summary_metrics(self) -> dict[str, str]:
         return {"val_acceptance_length": f"{self.results['val_acceptance_length']:.3f}"}
 
@@ -91,16 +90,15 @@ class DrafterModule(DiffusionModule):
             counts = expected_rounds(network, self.data.valid.batch([number]), token_filter, self.states.of)
             self._counts.append((number, counts))
 
-    def on_validation_epoch_end(self) -> None:
+    def validation_results(self) -> dict[str, Any]:
         by_row = dict(item for part in ranks.gather(self._counts) for item in part)
         rounds, accepted = np.concatenate([by_row[number] for number in sorted(by_row)]).T
         if not len(rounds):
             raise UserError("No held-out answer has two tokens, so there is nothing to draft.")
-        self.results = {
+        return {
             "val_acceptance_length": 1 + float(accepted.sum() / rounds.sum()),
             "val_acceptance_length_stderr": ratio_stderr(accepted, rounds),
         }
-        self.log("val_acceptance_length", self.results["val_acceptance_length"], logger=False, sync_dist=True)
 
     def on_validation_end(self) -> None:
         self._average = None

@@ -18,16 +18,16 @@ from typing import Any
 import numpy as np
 
 from bd3lm.errors import UserError, first_line, not_one_of
+from bd3lm.evaluation.tasks.numbers import last_number, target_number
 from bd3lm.imports import sources_of
 from bd3lm.settings import Settings
-from bd3lm.training.rl.numbers import last_number, target_number
 
 
 def _math_verify() -> Any:
     try:
         import math_verify
     except ImportError:
-        raise UserError("rl.reward=math needs Math-Verify: install bd3lm with the `math` extra.") from None
+        raise UserError("The reward math needs Math-Verify: install bd3lm with the `math` extra.") from None
     return math_verify
 
 
@@ -79,12 +79,18 @@ class RewardSettings(Settings):
 
     def model_post_init(self, context: Any) -> None:
         if not self.names or len({*self.names}) < len(self.names):
-            raise UserError("rl.reward needs one name, or a list of different ones.")
+            raise UserError(f"{self.section}.reward needs one name, or a list of different ones.")
         if self.reward_weights is not None and len(self.reward_weights) != len(self.names):
-            raise UserError(f"rl.reward_weights needs a weight for each of the {len(self.names)} rewards.")
+            raise UserError(
+                f"{self.section}.reward_weights needs a weight for each of the {len(self.names)} rewards."
+            )
 
     def unused(self) -> dict[str, str]:
-        return {} if "regex" in self.names else {"rl.regex": "rl.reward has no regex"}
+        return {} if "regex" in self.names else {self.key("regex"): f"{self.section}.reward has no regex"}
+
+
+class EvalRewardSettings(RewardSettings):
+    section = "eval"
 
 
 class Rewards:
@@ -94,17 +100,17 @@ class Rewards:
         self.weights, self.pattern = settings.reward_weights or [1.0] * len(settings.names), settings.regex
         self.own: dict[str, Callable[..., Any] | None] = {}
         self._code: list[bytes] = []
+        self.needs_responses, key = False, settings.key("reward")
         for name in settings.names:
             owners = [module for module in modules if callable(getattr(module, name, None))]
             found = list({id(getattr(module, name)): getattr(module, name) for module in owners}.values())
             if len(found) + (name in BUILT_IN) > 1:
-                raise UserError(f"rl.reward={name} names more than one function. Rename yours.")
+                raise UserError(f"{key}={name} names more than one function. Rename yours.")
             if not found and name not in BUILT_IN:
-                raise not_one_of(
-                    "rl.reward", name, list(BUILT_IN), " For a function of your own, add imports=[...]."
-                )
-            if not (found or has_responses or (name == "regex" and self.pattern is not None)):
-                raise UserError(f"rl.reward={name} compares with data.response_field, which is not set.")
+                raise not_one_of(key, name, list(BUILT_IN), " For a function of your own, add imports=[...].")
+            self.needs_responses |= not (found or (name == "regex" and self.pattern is not None))
+            if self.needs_responses and not has_responses:
+                raise UserError(f"{key}={name} compares with data.response_field, which is not set.")
             if name == "math":
                 _math_verify()
             self.own[name] = found[0] if found else None
@@ -127,6 +133,10 @@ class Rewards:
 
     def check(self, response: str, where: str) -> None:
         """Have the built-in rewards read a response, so that a bad one stops nothing later."""
+        if self.needs_responses and not response.strip():
+            raise UserError(
+                f"{where}: there is no response to compare with. Name it with data.response_field."
+            )
         for name in [name for name, function in self.own.items() if function is None]:
             try:
                 self._scores(name, [""], [response], {})

@@ -1,0 +1,1 @@
+"""Tasks with checkable answers: prompts, rewards and accuracy. Reinforcement learning trains on them."""
