@@ -10,7 +10,7 @@ from bd3lm.data.cleanups import CLEANUPS
 from bd3lm.data.corpus import Corpus, Source
 from bd3lm.data.fields import Fields
 from bd3lm.data.files import FileSource
-from bd3lm.data.folders import has_validation_split
+from bd3lm.data.folders import RECORDS, file_format, has_validation_split
 from bd3lm.data.hub import HubSource
 from bd3lm.data.mixture import Sources
 from bd3lm.data.pydoc import PydocSource
@@ -127,7 +127,7 @@ class DataSettings(Settings):
                 owners[path.resolve()] = entry
         return Sources(parts)
 
-    def records(self) -> tuple[Records | None, dict[str, Records]]:
+    def records(self, skips_plain_files: bool = False) -> tuple[Records | None, dict[str, Records]]:
         """Return those of the training data, and those of each validation set."""
         if self.source == "pydoc":
             raise UserError("data=pydoc has no prompts. Name some, with data=files or data=hub.")
@@ -137,6 +137,8 @@ class DataSettings(Settings):
         )
 
         def read(source: Any) -> Records:
+            if skips_plain_files and isinstance(source, FileSource):
+                source.files = {path: x for path, x in source.files.items() if file_format(path) in RECORDS}
             for records, where in source.tables():
                 for number, record in records:
                     yield from ((f"{where} {number}", each) for each in source.fields.unwrap(record))

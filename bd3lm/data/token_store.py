@@ -209,9 +209,10 @@ def write_store(
     (folder / "passages.bin").write_bytes(passages.tobytes())
     notes = dict(encoder.notes.most_common(20))
     if empty := [name for name, size in zip(parts, np.diff([0, *ends]), strict=True) if not size]:
+        what = f"{empty[0]} holds no text" if empty[0] else "The data holds no text to learn"
         reasons = [f" {count:,} {note}." for note, count in notes.items() if count]
         reasons += [" The tokenizer drops all its characters."] if encoder.lost else []
-        raise UserError(f"{empty[0] or 'The data'} holds no text to learn.{''.join(reasons)}")
+        raise UserError(f"{what}.{''.join(reasons)}")
     meta: dict[str, Any] = {"format_version": FORMAT_VERSION, "dtype": dtype.str, "chat": encoder.has_chat}
     meta.update(documents=writer.documents, tokens=writer.tokens, tokenizer=encoder.tokenizer.fingerprint())
     meta.update(

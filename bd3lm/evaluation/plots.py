@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import re
+import textwrap
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -64,7 +65,9 @@ def literal(text: object) -> str:
 
     A legend would skip one that starts with an underscore.
     """
-    return re.sub("^_", " _", printable(str(text)).replace("$", r"\$")[:70])
+    label = printable(str(text))
+    label = label if len(label) <= 70 else f"{label[:29]}…{label[-40:]}"  # Paths differ at their ends.
+    return re.sub("^_", " _", label.replace("$", r"\$"))
 
 
 def _panels(x: str, ys: Sequence[str]) -> tuple[Figure, list[Axes]]:
@@ -73,15 +76,23 @@ def _panels(x: str, ys: Sequence[str]) -> tuple[Figure, list[Axes]]:
     panels = list(figure.subplots(1, len(ys), squeeze=False)[0])
     for axes, y in zip(panels, ys, strict=True):
         axes.set_xlabel(literal(x), fontsize=9)
-        axes.set_ylabel(literal(y), fontsize=9)
+        axes.set_ylabel(textwrap.fill(literal(y), 40), fontsize=9)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     return figure, panels
 
 
-def _legend(axes: Axes) -> None:
-    labels = axes.get_legend_handles_labels()[1]
-    if 1 < len(labels) <= 20 or labels == [_REAL]:
+def _legend(figure: Figure, axes: Axes, below: bool = False) -> None:
+    """Long labels go below the panels, where they hide nothing."""
+    handles, labels = axes.get_legend_handles_labels()
+    longest = max(map(len, labels), default=0)
+    if not (below or 1 < len(labels) <= 20 or labels == [_REAL]):
+        return
+    if below or longest > 40:
+        columns = max(65 * len(figure.axes) // (longest + 8), 1)
+        figure.set_figheight(3.3 + 0.17 * -(-len(labels) // columns))
+        figure.legend(handles, labels, loc="outside lower center", ncols=columns, fontsize=8, frameon=False)
+    else:
         axes.legend(fontsize=8, frameon=False)
 
 
@@ -115,7 +126,10 @@ def curves_plot(lines: Mapping[str, Sequence[Curves]], kind: CurveKind, x: str =
     """Plot the mean of each line's runs, with a band of one standard deviation."""
     figure, (axes,) = _panels(title(x), [kind.unit])
     has_thin = any(kind.thin in run for runs in lines.values() for run in runs)
-    axes.set_title(kind.heading if has_thin else "", fontsize=9)
+    counts = " or ".join(map(str, sorted({len(runs) for runs in lines.values()})))
+    captions = [kind.heading] if has_thin else []
+    captions += [] if counts == "1" else [f"Mean ± standard deviation over {counts} runs"]
+    axes.set_title("\n".join(captions), fontsize=8, loc="left", color="0.35")
     for number, (name, runs) in enumerate(lines.items()):
         for curve in (kind.thin, kind.main):
             at, values = _aligned(runs, curve, x)
@@ -129,14 +143,15 @@ def curves_plot(lines: Mapping[str, Sequence[Curves]], kind: CurveKind, x: str =
             if len(values) > 1:
                 std = values.std(0, ddof=1)
                 axes.fill_between(at, mean - std, mean + std, color=colour, alpha=0.15, lw=0)
-    _legend(axes)
+    _legend(figure, axes)
     return figure
 
 
 def run_plot(run: Path, kind: CurveKind, named_sets: Collection[str]) -> Figure:
     """Plot one run, with a further curve for each named validation set."""
     curves = read_curves(run)
-    sets = {name: [{"step": curves["step"], kind.main: curves[f"{kind.main}_{name}"]}] for name in named_sets}
+    own = {name: curves[key] for name in named_sets if (key := f"{kind.main}_{name}") in curves}
+    sets = {name: [{"step": curves["step"], kind.main: curve}] for name, curve in own.items()}
     return curves_plot({"All sets": [curves]} | sets, kind)
 
 
@@ -208,14 +223,8 @@ def sweep_plot(key: str, panels: Sequence[Panel], caption: str = "", legend_belo
             axes.set_yscale("log")
             _plain_ticks(axes.yaxis, (1, 2, 5))
         axes.margins(0.1)
-    places[0].set_title(caption, fontsize=8, loc="left", color="0.35")
-    if legend_below:
-        handles, labels = places[0].get_legend_handles_labels()
-        columns = max(130 // (max(map(len, labels)) + 4), 1)
-        figure.set_figheight(3.3 + 0.17 * -(-len(labels) // columns))
-        figure.legend(handles, labels, loc="outside lower center", ncols=columns, fontsize=8, frameon=False)
-    else:
-        _legend(places[0])
+    places[0].set_title(textwrap.fill(caption, 60 * len(places)), fontsize=8, loc="left", color="0.35")
+    _legend(figure, places[0], legend_below)
     _hide_crowded_notes(figure)
     return figure
 

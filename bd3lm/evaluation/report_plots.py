@@ -4,8 +4,10 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from matplotlib.figure import Figure
+from pydantic import field_validator
 
 from bd3lm.errors import not_one_of
 from bd3lm.evaluation.names import title
@@ -25,6 +27,8 @@ from bd3lm.evaluation.results import CONTENTS, Run, differing_keys
 from bd3lm.evaluation.summary import Line, Summary, is_one_data_set, summarise
 from bd3lm.settings import Name, Settings
 
+_GROUP_KEYS = {group: f"{group}.name" for group in ("algo", "process", "noise", "data", "model")}
+_GROUP_KEYS |= {"sampling": "sampling.reveal", "optim": "optim._target_"}
 _HEADLINE = ("reward", "val_reward", "val_acceptance_length", "gen_ppl", "nelbo", "val_nelbo", "entropy")
 
 
@@ -36,18 +40,26 @@ class ReportSettings(Settings):
     x: str | None = None
     group_by: str | list[str] | None = None
 
+    @field_validator("x", "group_by")
+    @classmethod
+    def _as_keys(cls, value: Any) -> Any:
+        """A sweep over `algo=` is one over the key `algo.name`."""
+        return (
+            [_GROUP_KEYS.get(x, x) for x in value]
+            if isinstance(value, list)
+            else _GROUP_KEYS.get(value, value)
+        )
+
     @property
     def groups(self) -> list[str] | None:
         return [self.group_by] if isinstance(self.group_by, str) else self.group_by
 
 
 def _legend(run: Run, keys: Sequence[str]) -> str:
-    named = (
-        run.setting(key) if key.endswith((".name", ".reveal")) else f"{title(key)} {run.setting(key)}"
-        for key in keys
-        if run.setting(key)
+    values = {key: run.setting(key) or "none" for key in keys if key in run.config}
+    return ", ".join(
+        x if key.endswith((".name", ".reveal")) else f"{title(key)} {x}" for key, x in values.items()
     )
-    return ", ".join(named)
 
 
 def _grouped(lines: Sequence[Line], keys: Sequence[str], warnings: list[str]) -> list[Line]:
@@ -172,6 +184,9 @@ def report_plots(
         plots["quality_by_tokens_per_nfe"] = samplers_plot(lines, "tokens_per_nfe", real, "")
     for name in [name for name in ([metric] if metric else _HEADLINE) if name in numeric][:2]:
         measured = [run for run in runs if run.number(name) is not None]
+        ends = [run.number(x) or 0 for run in measured] if x in PROGRESS else []
+        if ends and max(ends) < 1.05 * min(ends) and name in logged:
+            continue  # Runs of one budget differ only by the rounding to whole steps.
         part, swept = summarise(measured), sorted(differing_keys(measured), key=lambda key: key == "seed")
         swept = [key for key in swept if key not in (*CONTENTS, "imports")]
         speed = ["tokens_per_nfe"] if name == "gen_ppl" and "sampling.reveal" in part.keys else []

@@ -1,6 +1,7 @@
 """What a job of a sweep returns to Hydra's sweeper: the figure that `sweep_metric` names."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any, Self, get_args
 
@@ -12,6 +13,7 @@ from bd3lm.evaluation.names import higher_is_better
 from bd3lm.evaluation.runs import FollowUp
 from bd3lm.jobs.job import Job
 from bd3lm.storage import read_json
+from bd3lm.terminal import say
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,12 @@ class SweepMetric:
         maximizes = higher_is_better(name) if direction is None else str(direction).endswith("maximize")
         if higher_is_better(name) and not maximizes:
             raise UserError(f"This would search for the lowest {name}. Add hydra.sweeper.direction=maximize.")
+        if (
+            maximizes
+            and re.search(r"(^|_)(loss|nelbo|nll|ppl|bits)(_|$)", name)
+            and not higher_is_better(name)
+        ):
+            raise UserError(f"This would search for the highest {name}. Set sweep_metric, or the direction.")
         return cls(name, searches, maximizes)
 
     @property
@@ -44,6 +52,8 @@ class SweepMetric:
         for folder in ("", *get_args(FollowUp)):
             if (path := job.folder / folder / "metrics.json").exists():
                 figures = {k: v for k, v in read_json(path).items() if type(v) in (int, float)} | figures
-        if self.searches and self.name not in figures:
+        if self.name not in figures and self.searches:
             raise not_one_of("sweep_metric", self.name, figures)
+        if self.name not in figures and figures and "sweep_metric" in job.overrides:
+            say(f"Warning: this job has no figure {self.name}, which sweep_metric names.", "yellow")
         return figures.get(self.name)

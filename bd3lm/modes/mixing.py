@@ -37,7 +37,7 @@ def announce(mixture: Mixture, data: DataSettings, rows_per_step: int) -> None:
         steps = len(rows) / share / rows_per_step
         log.info(
             f"{_entry(data, name)} gives {weights[name] / sum(weights.values()):.1%} of the tokens. It has "
-            f"{mixture.counts[rows].sum():,}, and repeats every {steps:,.1f} steps."
+            f"{mixture.counts[rows].sum():,} tokens, and repeats every {steps:,.1f} steps."
         )
 
 

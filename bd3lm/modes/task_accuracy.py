@@ -1,16 +1,19 @@
 """`eval.reward`, which training, `mode=eval` and `mode=tradeoff` share."""
 
+import logging
 from collections.abc import Iterable
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from bd3lm.data.record import TrainingRecord
 from bd3lm.data.sources import DataSettings
 from bd3lm.data.token_store import TokenStore
+from bd3lm.data.tokenizer import Tokenizer
 from bd3lm.errors import UserError
 from bd3lm.evaluation.tasks.accuracy import Accuracy
-from bd3lm.evaluation.tasks.problems import held_out_problems
+from bd3lm.evaluation.tasks.problems import Problems, held_out_problems
 from bd3lm.evaluation.tasks.prompt_splits import seen_by
 from bd3lm.evaluation.tasks.rewards import EvalRewardSettings, Rewards
 from bd3lm.jobs.initial_model import InitialModel
@@ -18,6 +21,8 @@ from bd3lm.jobs.job import Job
 from bd3lm.modes.base import seen_in_training
 from bd3lm.modes.sample import read_sampling
 from bd3lm.samplers.params import SamplerSettings
+
+log = logging.getLogger(__name__)
 
 # Each prompt gets one greedy answer, which ends at EOS and is never drawn again.
 _DEFAULTS = {
@@ -70,8 +75,18 @@ class TaskAccuracy:
         assert initial.tokenizer is not None
         sampling = self.sampling(initial).model_copy(update={"seed": seed})
         problems = held_out_problems(self.data, sampling, initial.config, initial.tokenizer, held_out, record)
+        _warn_of_long_responses(problems, initial.tokenizer)
         accuracy = Accuracy(self.rewards, problems, sampling, problems.field_names)
         seen = seen_in_training(
             record, seen_by(record, [x.hashes for x in problems.items]), "held-out prompts"
         )
         return accuracy, accuracy.provenance() | {"prompts_seen_in_training": seen["seen_in_training"]}
+
+
+def _warn_of_long_responses(problems: Problems, tokenizer: Tokenizer) -> None:
+    lengths = np.array(list(map(len, tokenizer.encode_batch([x.response for x in problems.items], True))))
+    if too_long := (lengths > [request.length - len(request.prefix) for request in problems.requests]).sum():
+        log.warning(
+            f"{too_long:,} of {len(problems):,} responses are longer than an answer may be, so a right one "
+            f"may be cut off. sampling.max_new_tokens={lengths.max()} would hold them all."
+        )

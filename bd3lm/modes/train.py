@@ -167,10 +167,11 @@ class TrainMode(Mode):
     def identity(self, initial: InitialModel) -> dict[str, Any]:
         """Return what a run started from, besides its data."""
         assert initial.tokenizer is not None
+        weights = self.data.weights
         return {
             "tokenizer_hash": initial.tokenizer.fingerprint(),
             "keep_overlap": self.data.keep_overlap,
-            "data_weights": self.data.weights,
+            "data_weights": weights and [round(weight / sum(weights), 12) for weight in weights],
             "cache_version": self.started.get("run", {}).get("cache_version"),
             "seed": initial.source.seed,
             "weights": initial.source.checkpoint or initial.source.name_or_path or "random",
@@ -232,7 +233,13 @@ class TrainMode(Mode):
         answering = Answering(
             accuracy, self.training.loader.validated(accuracy.problems), folder / "completions"
         )
-        is_monitored = self.training.settings.monitor.startswith("val_reward")
+        monitor = self.training.settings.monitor
+        is_monitored = monitor.startswith("val_reward")
+        if is_monitored and monitor not in (
+            "val_reward",
+            *(f"val_reward_{x}" for x in accuracy.problems.parts),
+        ):
+            raise UserError(f"checkpointing.monitor={monitor} names a set that has no prompts.")
         return replace(
             task,
             module=functools.partial(AnsweringModule, answering),
@@ -285,8 +292,9 @@ class TrainMode(Mode):
             write_adapter(state, folder / "adapter")
         export(state, path, folder / "model")
         kind = {"val_reward": "reward", "val_acceptance_length": "acceptance"}.get(self.main_metric, "loss")
-        with atomic(folder / f"{kind}.png") as scratch:
-            scratch.write_bytes(image(run_plot(folder, CURVES[kind], self.data.named_sets)))
+        for each in [kind, *(["reward"] if self.task and "val_reward" in metrics else [])]:
+            with atomic(folder / f"{each}.png") as scratch:
+                scratch.write_bytes(image(run_plot(folder, CURVES[each], self.data.named_sets)))
         bounds = ["val_nelbo", "val_ppl"] if nelbo_is_bound(initial.config) and kind == "loss" else []
         bounds += [f"{each}_{name}" for each in bounds for name in self.data.named_sets]
         provenance = state["run"].get("labels") or self.provenance(initial)

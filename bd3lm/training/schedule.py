@@ -14,12 +14,13 @@ class BlockSizeSchedule(Settings):
 
     section = "training"
 
-    block_size_schedule: list[list[int]] | None = None
+    block_size_schedule: list[Any] | None = None
 
     def model_post_init(self, context: Any) -> None:
         last = -1
         for pair in self.block_size_schedule or ():
-            if len(pair) != 2 or pair[0] <= last or pair[1] < 1:
+            is_pair = isinstance(pair, list) and list(map(type, pair)) == [int, int]
+            if not is_pair or pair[0] <= last or pair[1] < 1:
                 raise UserError(
                     f"training.block_size_schedule cannot have {pair} there. It takes pairs of a step and a "
                     "block size, with rising steps, as in [[0,4],[500,16]]."

@@ -154,3 +154,12 @@ def test_bad_weights_and_sets_are_refused_before_training(refused, more, message
     Path("empty.jsonl").write_text('{"text": ""}\n')
     assert message in refused(*toy("x"), *more, "hydra.run.dir=run")
     assert not Path("run/checkpoints").exists()
+
+
+def test_the_sets_of_a_yaml_file_are_replaced_as_the_docs_say():
+    Path("conf/experiment").mkdir(parents=True)
+    Path("conf/experiment/a.yaml").write_text("# @package _global_\ndata: {valid: {old: upper-valid.jsonl}}")
+    typed = "data.valid=null", "data.valid={new:lower-valid.jsonl}"
+    result = bd3lm.run(*toy("upper.jsonl"), "experiment=a", *typed, config_dir="conf")
+    metrics = result.metrics
+    assert metrics["val_nelbo_new"] == metrics["val_nelbo"] and "val_nelbo_old" not in metrics

@@ -139,3 +139,20 @@ def test_a_reward_that_cannot_be_scored_is_refused_before_training(refused, more
     write("text.jsonl", [{"text": "Some text."}])
     assert message in refused(*toy("train.jsonl"), *more, "hydra.run.dir=run")
     assert not Path("run/checkpoints").exists()
+
+
+@pytest.mark.parametrize(
+    "valid", ["data.valid={task:valid.jsonl,prose:a.txt,more:b.jsonl}", "data.valid_fraction=0.2"]
+)
+def test_plain_text_beside_the_task_has_a_likelihood_and_no_reward(train, valid, capsys):
+    Path("a.txt").write_text("Some prose.")
+    write("b.jsonl", [{"text": "More prose."}])
+    write("text.jsonl", ({"text": f"Text {n}."} for n in range(40)))
+    metrics = train("run", "data.train=[train.jsonl,text.jsonl]", valid, *REWARD, "sampling.max_new_tokens=2")
+    answers = lines("run/completions/step-3.jsonl")
+    assert all(line["prompt"].endswith("?") for line in answers) and "val_reward_prose" not in metrics
+    assert "{" not in valid or (
+        metrics["val_reward_task"] == metrics["val_reward"] and metrics["val_nelbo_prose"]
+    )
+    assert metrics["val_cut_off_share"] == np.mean([len(line["completion"]) == 2 for line in answers])
+    assert "sampling.max_new_tokens=3 would hold them all" in capsys.readouterr().out

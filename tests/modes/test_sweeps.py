@@ -46,11 +46,15 @@ def test_a_job_that_diverges_is_the_worst_and_the_search_goes_on(main, corpus, m
 
 @pytest.mark.parametrize(
     ("metric", "message"),
-    [("val_nelbow", "Did you mean val_nelbo?"), ("val_reward", "hydra.sweeper.direction=maximize")],
+    [
+        ("val_nelbow", "Did you mean val_nelbo?"),
+        ("val_reward", "hydra.sweeper.direction=maximize"),
+        ("val_ppl hydra.sweeper.direction=maximize", "the highest val_ppl"),
+    ],
 )
 def test_a_search_that_would_mean_nothing_ends_at_once(main, corpus, capsys, metric, message):
     with pytest.raises(SystemExit):
-        main(*OPTUNA, "optim.lr=interval(1e-4,1e-3)", *toy(corpus), f"sweep_metric={metric}")
+        main(*OPTUNA, "optim.lr=interval(1e-4,1e-3)", *toy(corpus), *f"sweep_metric={metric}".split())
     assert message in capsys.readouterr().err and not Path("sweep/1").exists()
 
 
@@ -92,3 +96,12 @@ def test_a_report_draws_any_figure_against_flops_with_bands_and_groups(
     assert last == pytest.approx(np.mean([metrics(f"sweep/{n}")["val_ppl"] for n in range(4)]))
     assert "averages runs that differ in optim.lr" in capsys.readouterr().out
     assert "Did you mean block_size?" in refused(*reporting, "report.group_by=blocksize")
+
+
+def test_a_setting_that_is_off_has_its_name_in_the_legend(main, corpus, monkeypatch):
+    main("-m", *toy(corpus), "training.block_size_schedule=null,[[1,2]]", "hydra.sweep.dir=sweep")
+    figures = []
+    spy(monkeypatch, report, "image", lambda figure, kind: figures.append(figure))
+    main("mode=report", "report.runs=sweep", "report.group_by=[algo,training.block_size_schedule]")
+    labels = {text.get_text() for text in figures[0].legends[0].get_texts()}
+    assert labels == {f"bd3lm, Training block size schedule {x}" for x in ("none", "[[1, 2]]")}

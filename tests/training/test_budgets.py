@@ -176,7 +176,7 @@ def test_each_step_of_a_schedule_has_the_batch_of_a_run_at_its_size(corpus):
         (["training.block_size_schedule=[[0,64]]"], "must divide model.length=32"),
         (["training.block_size_schedule=[[2,4],[1,8]]"], "with rising steps"),
         (["training.block_size_schedule=[[2,0]]"], "cannot have [2, 0]"),
-        (["training.block_size_schedule=[0,4]"], "should be a valid list"),
+        (["training.block_size_schedule=[0,4]"], "takes pairs of a step and a block size"),
         (["training.block_size_schedule=[[0,4]]", "algo=ar"], "algo=ar cannot have block_size=4"),
         (["training.block_size_schedule=[[0,1]]", "algo=joint"], "needs a block_size of at least 2"),
         (["training.flops_budget=1e9", "training.time_budget=5"], "not both"),
@@ -188,3 +188,9 @@ def test_bad_budgets_and_schedules_are_refused_before_the_data_is_read(refused, 
     make_model().save("model")
     assert message in refused(*toy(corpus), *more)
     assert not list(Path("cache").rglob("tokens-*"))
+
+
+def test_a_block_size_that_a_run_never_reaches_gets_a_warning(train, capsys):
+    train("run", "training.block_size_schedule=[[1,2],[3,8]]")
+    output = capsys.readouterr().out
+    assert "From step 1 on, the block size is 2" in output and "ended before step 3" in output

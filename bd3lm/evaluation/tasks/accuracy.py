@@ -95,7 +95,7 @@ class Accuracy:
             line = {"index": numbers[at], "prompt": problems[at].prompt, "completion": sample.text}
             if sets := [name for name, own in self.problems.parts.items() if numbers[at] in own]:
                 line["set"] = sets[0]
-            line |= {"response": problems[at].response}
+            line |= {"response": problems[at].response, "stop_reason": sample.stop_reason}
             mine[index] = line | {name: _or_none(values[at]) for name, values in rewards.items()}
         everyone = {index: line for part in ranks.gather(mine) for index, line in part.items()}
         return [everyone[index] for index in sorted(everyone)]
@@ -104,6 +104,7 @@ class Accuracy:
         """Return the mean `reward` with its standard error, and that of each reward and each named set."""
         names = [name for name in lines[0] if name.startswith("reward_")]
         metrics = _with_stderr("reward", lines) | {"prompts": len({line["index"] for line in lines})}
+        metrics["cut_off_share"] = float(np.mean([line["stop_reason"] == "length" for line in lines]))
         metrics |= {name: _or_none(mean_reward(np.array([x[name] for x in lines], float))) for name in names}
         for name in self.problems.parts:
             metrics |= _with_stderr(f"reward_{name}", [line for line in lines if line["set"] == name])

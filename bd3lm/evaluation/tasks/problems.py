@@ -5,7 +5,7 @@ import functools
 import hashlib
 import itertools
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -77,8 +77,8 @@ def _problem(where: str, record: Any, data: DataSettings) -> Problem:
     return Problem(prompt, response, record, where, Hashes.of(prompt, record, data, where))
 
 
-def _problem_of_example(where: str, record: Any, data: DataSettings) -> Problem:
-    """Unless fields are named, split a record of a known shape as supervised training does."""
+def _problem_of_example(where: str, record: Any, data: DataSettings) -> Problem | None:
+    """Unless fields are named, split a record as supervised training does. Plain text is no problem."""
     document = None
     if data.response_field is None and isinstance(record, Mapping):
         with contextlib.suppress(UserError):
@@ -91,6 +91,8 @@ def _problem_of_example(where: str, record: Any, data: DataSettings) -> Problem:
     elif document and (said := document.conversation) and said.learned:
         prompt, response = list(said.messages[: said.learned[-1]]), said.messages[said.learned[-1]]["content"]
         asked = ParsedPrompt(said._replace(messages=prompt, learned=()))
+    elif isinstance(record, str) or (document and "prompt" not in values.present(record)):
+        return None
     else:
         return _problem(where, record, data)
     return Problem(prompt, response, record, where, Hashes.of(prompt, record, data, where), asked)
@@ -163,21 +165,25 @@ def held_out_problems(
 
     Where that is a share of `data.train`, a prompt is left out if the model has learned another answer to it.
     """
-    train, named = data.records()
-    sets = {
-        name: _whole((_problem_of_example(*each, data) for each in records), data)
-        for name, records in named.items()
-    }
-    if train is not None and not sets:
+
+    def problems_of(records: Iterable[tuple[str, Any]]) -> Iterator[Problem]:
+        return filter(None, (_problem_of_example(where, each, data) for where, each in records))
+
+    train, named = data.records(skips_plain_files=True)
+    sets = {name: own for name, records in named.items() if (own := _whole(problems_of(records), data))}
+    if sets and (plain := [name for name in named if name not in sets]):
+        log.info("eval.reward leaves out the sets that have no prompts: %s.", ", ".join(plain))
+    if train is not None and not named:
         wanted = set(held_out.index["hash"].tolist())
-        everything = (_problem_of_example(*each, data) for each in train)
-        found = _whole((each for each in everything if each.hashes.order in wanted), data)
+        found = _whole((each for each in problems_of(train) if each.hashes.order in wanted), data)
         seen = prompt_splits.seen_by(record, [each.hashes for each in found]) & (not data.keep_overlap)
         if seen.any():
             log.info("eval.reward leaves out %d held-out records, whose prompts are trained on.", seen.sum())
         sets = {"": list(itertools.compress(found, ~seen))}
     if not (problems := _with_requests(sets, sampling, config, tokenizer, must_fit=False)):
-        raise UserError("eval.reward has no held-out prompt to answer. Set data.valid.")
+        raise UserError(
+            "eval.reward has no held-out prompt to answer. Name records with prompts in data.valid."
+        )
     return problems
 
 

@@ -81,6 +81,8 @@ class FlopsBudget(lightning.Callback):
         if not spent:
             raise UserError("training.flops_budget counts the objective's calls of a network. It made none.")
         wanted = step + max(round((self.flops - spent) * step / spent), 0)
+        if step == 1 and spent > 1.5 * self.flops:
+            log.warning(f"One step takes {spent:.3g} FLOPs, which is more than training.flops_budget.")
         if wanted > self._limit and not self._has_warned:
             self._has_warned = True
             log.warning(

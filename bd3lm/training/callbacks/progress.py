@@ -1,5 +1,6 @@
 """What the user sees of a run, and the guard against a loss that is no longer a number."""
 
+import logging
 import math
 import time
 from typing import Any
@@ -16,6 +17,8 @@ from bd3lm.terminal import console, progress_bar, say
 from bd3lm.training.lightning_setup import UNBOUNDED, TrainerSettings
 from bd3lm.training.loggers import Loggers
 from bd3lm.training.module import MONITORABLE
+
+log = logging.getLogger(__name__)
 
 _PLAIN_SECONDS = 15  # Between lines, where there is no terminal to draw a bar on.
 
@@ -55,6 +58,10 @@ class Progress(lightning.Callback):
         self, trainer: lightning.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._pending.append(outputs)
+        if (stage := pl_module.data.steps.stage_at(batch.step)).start == batch.step and _is_scheduled(
+            pl_module
+        ):
+            log.info("From step %d on, the block size is %d.", batch.step, stage.objective.config.block_size)
         self._unmasked += sum(part.n_unmasked for part in batch.micro_batches)
         self._segments += sum(part.n_segments for part in batch.micro_batches)
         self._steps += 1
@@ -90,7 +97,7 @@ class Progress(lightning.Callback):
             "unmasked_share": unmasked / segments,
             **as_figures(module.totals()),
         }
-        if len(module.data.steps.stages) > 1:
+        if _is_scheduled(module):
             metrics["block_size"] = module.loss.objective.config.block_size
         self.logs.metrics(metrics, step)
         last = _last_step(trainer)
@@ -135,11 +142,21 @@ class Progress(lightning.Callback):
         for text in texts:
             say("  | " + " ".join(text.split())[:300], "dim")
 
+    def on_train_end(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        if starts := [
+            stage.start for stage in pl_module.data.steps.stages if stage.start >= trainer.global_step
+        ]:
+            log.warning("The run ended before step %d of training.block_size_schedule.", starts[0])
+
     def teardown(self, trainer: lightning.Trainer, pl_module: Any, stage: str) -> None:
         self._bar.stop()
 
     def on_exception(self, trainer: lightning.Trainer, pl_module: Any, exception: BaseException) -> None:
         self._bar.stop()
+
+
+def _is_scheduled(module: Any) -> bool:
+    return len(module.data.steps.stages) > 1
 
 
 def _last_step(trainer: lightning.Trainer) -> int | None:
