@@ -10,7 +10,7 @@ class UserError(ValueError):
 
 
 class Diverged(UserError):
-    """The model's values are NaN or infinite. For a search over settings that is a result, and no mistake."""
+    """The model's values are NaN or infinite. A search over settings counts that as its worst result."""
 
 
 NOT_FINITE = (

@@ -146,9 +146,8 @@ def train_steps(
     objective, rng = build_objective(model.config), np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as scratch:
         words = rng.integers(VOCABULARY - 1, size=(8, model.config.length * rows))
-        write_store(
-            Path(scratch), (Document(" ".join(map(str, line))) for line in words), Encoder(model.tokenizer)
-        )
+        documents = (Document(" ".join(map(str, line))) for line in words)
+        write_store(Path(scratch), {"": documents}, Encoder(model.tokenizer))
         packed = objective.pack(TokenStore.open(Path(scratch)).select(slice(7)), model.tokenizer)
         loader, dtype = LoaderSettings(batch_size=rows, eval_batch_size=rows), resolve_dtype("auto", device)
         data = PackedDataModule(

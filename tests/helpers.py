@@ -169,10 +169,14 @@ def make_batch(rows, length, fill=1, n_letters=9, seed=0):
 
 
 def make_store(folder, documents, tokenizer):
-    write_store(
-        folder, (d if isinstance(d, Document) else Document(d) for d in documents), Encoder(tokenizer)
-    )
+    documents = (d if isinstance(d, Document) else Document(d) for d in documents)
+    write_store(folder, {"": documents}, Encoder(tokenizer))
     return TokenStore.open(folder)
+
+
+def write_records(path, records):
+    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
 
 
 def sentences(count):

@@ -14,7 +14,7 @@ from bd3lm.data.packing import PackedDataset
 
 @dataclass(frozen=True)
 class Sources:
-    """They share one token store, which notes where each ends. The keys name them in messages."""
+    """Several sources of documents that go into one token store. The keys name them in messages."""
 
     parts: Mapping[str, Any]
 

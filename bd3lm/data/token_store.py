@@ -138,7 +138,7 @@ class TokenStore:
         return replace(self, index=self.index[documents])
 
     def part_numbers(self) -> np.ndarray:
-        """Return which of the parts that the cache was written from each document is of."""
+        """For each document, return its part's place among the `parts` that `write_store` was given."""
         return np.searchsorted(self.meta["part_ends"][:-1], self.index["start"], side="right")
 
     def fingerprint(self) -> str:
@@ -186,20 +186,20 @@ def _goes_on(turn: Part, later: Part) -> bool:
 
 def write_store(
     folder: Path,
-    documents: Iterable[Document] | Mapping[str, Iterable[Document]],
+    parts: Mapping[str, Iterable[Document]],
     encoder: Encoder,
     on_progress: Callable[[int, int], None] = lambda documents, tokens: None,
 ) -> None:
-    """Tokenize `documents` into `folder`, in bounded memory. A mapping holds several parts, by name."""
-    parts, ends = documents if isinstance(documents, Mapping) else {"": documents}, list[int]()
+    """Tokenize the documents of `parts` into `folder`, in bounded memory. A lone part has an empty name."""
+    ends: list[int] = []
     encoder.reset()
     dtype = np.dtype("<u2" if encoder.tokenizer.vocab_size <= 2**16 else "<u4")
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as files:
         names = "tokens.bin", "index.bin", "turns.bin"
         writer = _Writer(dtype, *(files.enter_context((folder / name).open("wb")) for name in names))
-        for own in parts.values():
-            for batch in encoder.batches(own):
+        for documents in parts.values():
+            for batch in encoder.batches(documents):
                 for part in batch:
                     writer.add(part)
                 on_progress(writer.documents, writer.tokens)
@@ -215,10 +215,9 @@ def write_store(
         raise UserError(f"{what}.{''.join(reasons)}")
     meta: dict[str, Any] = {"format_version": FORMAT_VERSION, "dtype": dtype.str, "chat": encoder.has_chat}
     meta.update(documents=writer.documents, tokens=writer.tokens, tokenizer=encoder.tokenizer.fingerprint())
+    meta.update(earlier_turns=writer.earlier_turns, passages=len(passages), ids=encoder.has_ids)
     meta.update(
-        earlier_turns=writer.earlier_turns, passages=len(passages), ids=encoder.has_ids, part_ends=ends
-    )
-    meta.update(
+        part_ends=ends,
         notes=notes,
         skipped=sum(n for note, n in notes.items() if "skipped" in note),
         lost=dict(encoder.lost.most_common()),

@@ -1,4 +1,6 @@
-"""What keys and figures are called in a table or a plot."""
+"""What keys and figures are called in a table or a plot, and which way a figure should go."""
+
+import re
 
 _TITLES = {
     "val_nelbo": "Validation NELBO",
@@ -50,3 +52,8 @@ def higher_is_better(name: str) -> bool:
     """Return whether it is one of our figures that should be high. A loss, and any other name, is not."""
     own = name.removeprefix("val_").removeprefix("train_")
     return own.startswith(("reward", "acceptance_length", "mauve", "tokens_per_"))
+
+
+def lower_is_better(name: str) -> bool:
+    """Return whether it is a loss. Some figures are neither, such as `step` or `entropy`."""
+    return not higher_is_better(name) and bool(re.search(r"(^|_)(loss|nelbo|nll|ppl|bits)(_|$)", name))

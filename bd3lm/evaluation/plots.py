@@ -53,9 +53,9 @@ def read_curves(run: Path) -> Curves:
     logs = sorted(run.glob("logs/version_*/metrics.csv"), key=lambda path: (len(path.parent.name), path))
     for path in logs:
         for line in csv.DictReader(io.StringIO(path.read_text(errors="replace"))):
-            for name, text in line.items():
-                with contextlib.suppress(KeyError, TypeError, ValueError):  # It is empty, or cut off.
-                    value, step = float(text), int(line["step"])
+            for name in filter(line.get, line):  # Most cells are empty.
+                with contextlib.suppress(KeyError, TypeError, ValueError):  # The line is cut off.
+                    value, step = float(line[name]), int(line["step"])
                     curves[name][step] = value
     return {name: dict(sorted(curve.items())) for name, curve in curves.items()}
 

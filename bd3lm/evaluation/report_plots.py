@@ -24,11 +24,10 @@ from bd3lm.evaluation.plots import (
     sweep_plot,
 )
 from bd3lm.evaluation.results import CONTENTS, Run, differing_keys
+from bd3lm.evaluation.runs import GROUP_KEYS
 from bd3lm.evaluation.summary import Line, Summary, is_one_data_set, summarise
 from bd3lm.settings import Name, Settings
 
-_GROUP_KEYS = {group: f"{group}.name" for group in ("algo", "process", "noise", "data", "model")}
-_GROUP_KEYS |= {"sampling": "sampling.reveal", "optim": "optim._target_"}
 _HEADLINE = ("reward", "val_reward", "val_acceptance_length", "gen_ppl", "nelbo", "val_nelbo", "entropy")
 
 
@@ -44,11 +43,14 @@ class ReportSettings(Settings):
     @classmethod
     def _as_keys(cls, value: Any) -> Any:
         """A sweep over `algo=` is one over the key `algo.name`."""
-        return (
-            [_GROUP_KEYS.get(x, x) for x in value]
-            if isinstance(value, list)
-            else _GROUP_KEYS.get(value, value)
-        )
+        if isinstance(value, list):
+            return [GROUP_KEYS.get(each, each) for each in value]
+        return GROUP_KEYS.get(value, value)
+
+    @property
+    def is_over_training(self) -> bool:
+        """Whether the horizontal axis may be a curve's: the steps, tokens or FLOPs so far."""
+        return self.x in (None, *PROGRESS)
 
     @property
     def groups(self) -> list[str] | None:
@@ -131,21 +133,18 @@ def _curve_plots(
     """Draw the figures that the runs have logged while they trained."""
     x, plots = asked.x if asked.x in PROGRESS else "step", {}
     kinds = dict(CURVES)
-    if asked.metric and asked.x in (None, *PROGRESS):
+    if asked.metric and asked.is_over_training:
         kinds[_file_name(f"{asked.metric}_over_{x}")] = CurveKind(
             asked.metric, title(asked.metric, with_unit=True)
         )
-    keys, summarised = (
-        summary.axes if asked.groups is None else asked.groups,
-        {run.name for line in summary.lines for run in line.runs},
-    )
+    summarised = {run.name for line in summary.lines for run in line.runs}
     for plot, kind in kinds.items():
         logged = {run.name for run in runs if {kind.main, x} <= logs[run.name].keys()}
         lines = [line for line in summary.lines if any(run.name in logged for run in line.runs)]
-        if asked.groups is not None and asked.x in (None, *PROGRESS):
-            named = {_legend(line.first, keys): line.runs for line in _grouped(lines, keys, warnings)}
-        else:
-            named = {_legend(line.first, summary.axes): line.runs for line in lines}
+        keys = summary.axes
+        if asked.groups is not None and asked.is_over_training:
+            keys, lines = asked.groups, _grouped(lines, asked.groups, warnings)
+        named = {_legend(line.first, keys): line.runs for line in lines}
         named |= {f"{run.name} ({run.status})": [run] for run in runs if run.name in logged - summarised}
         if named:
             curves = {name: [logs[run.name] for run in group] for name, group in named.items()}
@@ -164,11 +163,11 @@ def report_plots(
     numeric = sorted({name for run in runs for name in run.metrics if run.number(name) is not None})
     logged = sorted({name for curves in logs.values() for name in curves})
     for key, given, choices in (
-        ("report.metric", [metric], [*numeric, *(logged if x in (None, *PROGRESS) else [])]),
-        ("report.x", [x], [*differing_keys(runs), *numeric, *(name for name in PROGRESS if name in logged)]),
+        ("report.metric", metric, [*numeric, *(logged if asked.is_over_training else [])]),
+        ("report.x", x, [*differing_keys(runs), *numeric, *(name for name in PROGRESS if name in logged)]),
     ):
-        if unknown := set(given) - {None, *choices}:
-            raise not_one_of(key, unknown.pop(), dict.fromkeys(choices))
+        if given not in (None, *choices):
+            raise not_one_of(key, given, dict.fromkeys(choices))
     if absent := [key for key in asked.groups or () if not any(key in run.config for run in runs)]:
         raise not_one_of("report.group_by", absent[0], differing_keys(runs))
     plots = _curve_plots(runs, summary, logs, asked, warnings)

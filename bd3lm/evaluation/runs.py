@@ -17,22 +17,21 @@ TRAINING_MODES = "train", "rl"
 FollowUp = Literal["eval", "sample", "embed", "tradeoff"]
 # Settings that say where and how a job runs, and not what it computes.
 INCIDENTAL = (
-    *(
-        "resume",
-        "sweep_metric",
-        "report.",
-        "logging.",
-        "checkpointing.",
-        "loader.num_workers",
-        "data.cache_dir",
-    ),
-    *(
-        "validation.num_samples",
-        "sampling.replay",
-        "trainer.log_every_n_steps",
-        "trainer.enable_progress_bar",
-    ),
+    "resume",
+    "sweep_metric",
+    "report.",
+    "logging.",
+    "checkpointing.",
+    "loader.num_workers",
+    "data.cache_dir",
+    "validation.num_samples",
+    "sampling.replay",
+    "trainer.log_every_n_steps",
+    "trainer.enable_progress_bar",
 )
+# For each of Hydra's config groups, the key that says which choice a run has.
+GROUP_KEYS = {group: f"{group}.name" for group in ("algo", "process", "noise", "data", "model", "trainer")}
+GROUP_KEYS |= {"sampling": "sampling.reveal", "optim": "optim._target_"}
 
 
 def is_locked(file: Any, mode: int) -> bool:

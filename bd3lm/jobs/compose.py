@@ -24,7 +24,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from bd3lm.errors import UserError, first_line, not_one_of
-from bd3lm.evaluation.runs import TRAINING_MODES
+from bd3lm.evaluation.runs import GROUP_KEYS, TRAINING_MODES
 from bd3lm.jobs import keys
 from bd3lm.jobs.job import Job
 from bd3lm.jobs.resume import resumed
@@ -43,9 +43,6 @@ _PATHS = (
     "report.runs",
     "sampling.stop",
 )
-# The key that says which choice a group has.
-_GROUPS = {group: f"{group}.name" for group in ("algo", "process", "noise", "data", "model", "trainer")}
-_GROUPS |= {"sampling": "sampling.reveal", "optim": "optim._target_"}
 
 
 def _run_name(mode: object, resumable: bool = True) -> str:
@@ -186,17 +183,19 @@ def _origins(raw: dict[str, Any]) -> tuple[dict[str, str], list[str], dict[str, 
             key.lstrip(".") for key in keys.flat(OmegaConf.create({default.package or "": file.config}))
         ]
         ours = file.path == _PACKAGE or (copied and file.provider == "main")
-        if not ours or (group not in _GROUPS and name != ("config" if not copied else hydra.job.config_name)):
+        if not ours or (
+            group not in GROUP_KEYS and name != ("config" if not copied else hydra.job.config_name)
+        ):
             overrides += written
         elif group in ("algo", "process", "data", "sampling") and name not in keys.BASE_FILES:
-            presets |= {key: [_GROUPS[group]] for key in written}
+            presets |= {key: [GROUP_KEYS[group]] for key in written}
     labels = {key: key for key in overrides if key in raw}
     picked = ["model.name"] if raw.get("model.name") != "micro" else []
     for group, origin in plan.overrides.override_metadata.items():
-        if _GROUPS.get(group) in raw:
-            picked.append(_GROUPS[group])
+        if GROUP_KEYS.get(group) in raw:
+            picked.append(GROUP_KEYS[group])
             if origin.external_override or files[str(origin.containing_config_path)].path != _PACKAGE:
-                labels[_GROUPS[group]] = f"{group}={plan.overrides.override_choices[group]}"
+                labels[GROUP_KEYS[group]] = f"{group}={plan.overrides.override_choices[group]}"
     return labels, sorted({*labels, *presets, *picked}), presets
 
 

@@ -1,7 +1,6 @@
 """What a job of a sweep returns to Hydra's sweeper: the figure that `sweep_metric` names."""
 
 import math
-import re
 from dataclasses import dataclass
 from typing import Any, Self, get_args
 
@@ -9,7 +8,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
 from bd3lm.errors import UserError, not_one_of
-from bd3lm.evaluation.names import higher_is_better
+from bd3lm.evaluation.names import higher_is_better, lower_is_better
 from bd3lm.evaluation.runs import FollowUp
 from bd3lm.jobs.job import Job
 from bd3lm.storage import read_json
@@ -33,11 +32,7 @@ class SweepMetric:
         maximizes = higher_is_better(name) if direction is None else str(direction).endswith("maximize")
         if higher_is_better(name) and not maximizes:
             raise UserError(f"This would search for the lowest {name}. Add hydra.sweeper.direction=maximize.")
-        if (
-            maximizes
-            and re.search(r"(^|_)(loss|nelbo|nll|ppl|bits)(_|$)", name)
-            and not higher_is_better(name)
-        ):
+        if lower_is_better(name) and maximizes:
             raise UserError(f"This would search for the highest {name}. Set sweep_metric, or the direction.")
         return cls(name, searches, maximizes)
 

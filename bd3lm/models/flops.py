@@ -33,7 +33,8 @@ class PassSize:
     def products(self, part: nn.Module | Tensor, count: int, input_learns: bool = True) -> int:
         """Return the FLOPs of applying a matrix, or each one of a module, to `count` tokens.
 
-        A backward pass repeats the product for the input's gradient, and again if the matrix is trained.
+        A backward pass repeats the product if the input needs a gradient (`input_learns`), and again if the
+        matrix is trained.
         """
         matrices = [part] if isinstance(part, Tensor) else [x for x in part.parameters() if x.ndim > 1]
         passes = (1 + input_learns + x.requires_grad if self.learns else 1 for x in matrices)

@@ -45,7 +45,7 @@ class EvalMode(Mode):
             self.sampler = {"sampler": reveal, "options": dict(self.order)}
         self.read_data(job)
         self.batch_size = job.value("loader.eval_batch_size", Count)
-        self.task = TaskAccuracy.read(job, self.device, self.dtype)
+        self.task_accuracy = TaskAccuracy.read(job, self.device, self.dtype)
         self._other_modes = job.config["then"] or ()
 
     def check(self, initial: InitialModel) -> dict[str, str]:
@@ -60,7 +60,7 @@ class EvalMode(Mode):
         unused = (
             {} if is_random else dict.fromkeys(["eval.num_draws", "eval.num_orders"], "the result is exact")
         )
-        return unused | (self.task.check(initial, self._other_modes) if self.task else {})
+        return unused | (self.task_accuracy.check(initial, self._other_modes) if self.task_accuracy else {})
 
     def run(self, initial: InitialModel, folder: Path) -> None:
         store = self.held_out(initial)
@@ -72,9 +72,9 @@ class EvalMode(Mode):
         estimator = self.estimation.build(config, self.order)
         name = self.estimation.estimator
         rows = self.packed_validation(store, initial)
-        accuracy, about_task = (
-            self.task.build(initial, store, initial.trained_on, seed) if self.task else (None, {})
-        )
+        accuracy, about_task = None, dict[str, Any]()
+        if self.task_accuracy:
+            accuracy, about_task = self.task_accuracy.build(initial, store, initial.trained_on, seed)
         warn_of_fill(config)
         parts = over_batches(
             "Eval", rows, self.batch_size, lambda numbers: score_rows(model, rows, numbers, estimator, seed)

@@ -18,7 +18,7 @@ def _entry(data: DataSettings, number: int | str) -> str:
     return str(data.train[int(number)] if isinstance(data.train, list) else data.train)
 
 
-def with_weight(train: TokenStore, data: DataSettings) -> TokenStore:
+def without_zero_weights(train: TokenStore, data: DataSettings) -> TokenStore:
     """Leave out the documents of the entries whose weight is 0."""
     if data.weights is None:
         return train

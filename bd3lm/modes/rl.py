@@ -68,7 +68,7 @@ class RLMode(TrainMode):
     def read_data(self, job: Job) -> None:
         self.data = job.read(DataSettings)
 
-    def read_study(self, job: Job) -> None:
+    def read_own_settings(self, job: Job) -> None:
         self.refuse(job, "mode=rl", "data.weights", "training.block_size_schedule", "training.flops_budget")
 
     def _rollouts(self, initial: InitialModel) -> SamplerSettings:

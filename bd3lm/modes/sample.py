@@ -4,6 +4,7 @@ import hashlib
 import logging
 import re
 import time
+from collections.abc import Container, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,15 @@ def read_sampling(job: Job) -> SamplerSettings:
     options = job.options("sampling", "num_steps", "eps")
     given = {name: value for name, value in options.items() if value is not None}
     return job.read(SamplerSettings, options=given, stop=_unescaped(job.value("sampling.stop", object)))
+
+
+def for_prompts_of_data(
+    asked: SamplerSettings, explicit_keys: Container[str], defaults: Mapping[str, Any]
+) -> SamplerSettings:
+    """Return the settings for answering the data's prompts, with `defaults` for what the user has not set."""
+    changes = {key: value for key, value in defaults.items() if key not in explicit_keys}
+    # Naming a file keeps the defaults that are meant for a job with prompts.
+    return asked.model_copy(update=changes | {"prompt": None, "prompts_file": "data", "template": None})
 
 
 def _unescaped(stop: Any) -> Any:

@@ -19,7 +19,7 @@ from bd3lm.evaluation.tasks.rewards import EvalRewardSettings, Rewards
 from bd3lm.jobs.initial_model import InitialModel
 from bd3lm.jobs.job import Job
 from bd3lm.modes.base import seen_in_training
-from bd3lm.modes.sample import read_sampling
+from bd3lm.modes.sample import for_prompts_of_data, read_sampling
 from bd3lm.samplers.params import SamplerSettings
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,10 @@ _PROMPT_KEYS = "prompt", "prompts_file", "template", "replay"
 
 
 class TaskAccuracy:
-    """Its answers are drawn with the `sampling.*` keys that the user has set, and else with `_DEFAULTS`."""
+    """A job's settings for `eval.reward`, from which it builds the `Accuracy` of a model.
+
+    The answers are drawn with the `sampling.*` keys that the user has set, and else with `_DEFAULTS`.
+    """
 
     def __init__(self, job: Job, device: torch.device, dtype: torch.dtype) -> None:
         self.rewards = Rewards(job.read(EvalRewardSettings), job.import_modules(), has_responses=True)
@@ -50,10 +53,7 @@ class TaskAccuracy:
         return None if job.value("eval.reward", object) is None else cls(job, device, dtype)
 
     def sampling(self, initial: InitialModel) -> SamplerSettings:
-        changes: dict[str, Any] = {k: value for k, value in _DEFAULTS.items() if k not in self._explicit_keys}
-        # The data has the prompts. Naming a file keeps the defaults that are meant for a job with prompts.
-        changes |= {"prompt": None, "prompts_file": "data", "template": None}
-        asked = self._asked.model_copy(update=changes)
+        asked = for_prompts_of_data(self._asked, self._explicit_keys, _DEFAULTS)
         return asked.with_model_defaults(
             initial.config, initial.tokenizer, [*self._explicit_keys, *_DEFAULTS]
         )

@@ -13,7 +13,7 @@ from bd3lm.jobs.job import Job
 from bd3lm.models.fast.timing import machine
 from bd3lm.modes.sample import SampleMode
 from bd3lm.modes.task_accuracy import TaskAccuracy
-from bd3lm.samplers.requests import Request, make_requests
+from bd3lm.samplers.requests import make_requests
 from bd3lm.storage import atomic, write_jsonl, write_metrics, write_text
 from bd3lm.terminal import progress_bar, say
 
@@ -34,23 +34,23 @@ class TradeoffMode(SampleMode):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.task = TaskAccuracy.read(job, self.device, self.dtype)
-        if self.task:
+        self.task_accuracy = TaskAccuracy.read(job, self.device, self.dtype)
+        if self.task_accuracy:
             self.read_data(job)
 
     def check(self, initial: InitialModel) -> dict[str, str]:
         if ranks.world_size() > 1:
             raise UserError("mode=tradeoff times one device: set trainer.devices=1.")
-        unused = self.task.check(initial) if self.task else super().check(initial)
+        unused = self.task_accuracy.check(initial) if self.task_accuracy else super().check(initial)
         return unused | {"sampling.replay": "mode=tradeoff writes no replay"}
 
     def run(self, initial: InitialModel, folder: Path) -> None:
         model, base = self.load(initial).optimize_for_decoding(), self.sampling
         judge = self.judge and quality.Judge(self.judge, model.device)
-        held_out = self.held_out(initial) if judge or self.task else None
-        accuracy, requests, about_prompts = None, list[Request](), dict[str, Any]()
-        if self.task and held_out:
-            accuracy, about_prompts = self.task.build(
+        held_out = self.held_out(initial) if judge or self.task_accuracy else None
+        accuracy = None
+        if self.task_accuracy and held_out:
+            accuracy, about_prompts = self.task_accuracy.build(
                 initial, held_out, initial.trained_on, initial.source.seed
             )
             base, requests = accuracy.sampling, list(accuracy.problems.requests)

@@ -18,6 +18,7 @@ from bd3lm.checkpoints.lora_files import write_adapter
 from bd3lm.checkpoints.record_file import record_of_state
 from bd3lm.checkpoints.training_state import describe_state, export, latest_state, read_metadata
 from bd3lm.data.mixture import Mixture
+from bd3lm.data.packing import PackedDataset
 from bd3lm.data.sources import DataSettings
 from bd3lm.data.statistics import entropy_floors, is_alphabet, sample_stream, token_entropy
 from bd3lm.data.token_store import TokenStore
@@ -63,7 +64,7 @@ _FOLLOW_UPS["tradeoff"] = TradeoffMode
 class TrainMode(Mode):
     learns, main_metric = True, "val_nelbo"
     data: DataSettings
-    task: TaskAccuracy | None = None
+    task_accuracy: TaskAccuracy | None = None
     schedule: BlockSizeSchedule = BlockSizeSchedule()
     mixture: Mixture | None = None
 
@@ -78,7 +79,7 @@ class TrainMode(Mode):
             noise = self.started["model_config"]["noise"]
         self.noise = noise, job.options("noise")
         self.prompt_dropout = job.value("training.prompt_dropout", BelowOne)
-        self.read_study(job)
+        self.read_own_settings(job)
         then = job.value("then", FollowUp | list[FollowUp] | None) or []
         names = [then] if isinstance(then, str) else then
         self.follow_ups = {name: _FOLLOW_UPS[name](job) for name in names}
@@ -86,12 +87,10 @@ class TrainMode(Mode):
             # A mistake in sampling.* is refused all the same, without counting as use.
             read_sampling(copy.deepcopy(replace(job, callbacks=())))
 
-    def read_study(self, job: Job) -> None:
-        """Read the settings that only plain training takes."""
-        self.task, self.schedule = (
-            TaskAccuracy.read(job, self.device, self.dtype),
-            job.read(BlockSizeSchedule),
-        )
+    def read_own_settings(self, job: Job) -> None:
+        """Read the settings of `mode=train` that `mode=rl` and a drafter do not share."""
+        self.task_accuracy = TaskAccuracy.read(job, self.device, self.dtype)
+        self.schedule = job.read(BlockSizeSchedule)
 
     @staticmethod
     def refuse(job: Job, what: str, *keys: str) -> None:
@@ -119,7 +118,7 @@ class TrainMode(Mode):
             )
             streams = max(streams, len(each.streams) + has_second_stream)
         figures = [self.main_metric, *(["val_ar_nll"] if config.clean_causal else [])]
-        self.check_monitor(*figures, *(["val_reward"] if self.task else []))
+        self.check_monitor(*figures, *(["val_reward"] if self.task_accuracy else []))
         self.training.lora.check(config)
         if self.prompt_dropout and config.base_is_frozen:
             raise UserError(
@@ -128,7 +127,8 @@ class TrainMode(Mode):
         self._require_memory(initial, streams)
         unused = {} if config.has_noise else {"noise": "this model has no masks"}
         unused |= build_objective(config).unused()
-        unused |= self.task.check(replace(initial, config=config), self.follow_ups) if self.task else {}
+        if self.task_accuracy:
+            unused |= self.task_accuracy.check(replace(initial, config=config), self.follow_ups)
         for mode in self.follow_ups.values():
             unused |= mode.check(replace(initial, config=config))
         return unused
@@ -189,13 +189,12 @@ class TrainMode(Mode):
             record = initial.record_to_extend(build_objective(initial.config))
         with naming_held_out_data(initial):
             train, valid = self.corpus.splits(initial.encoder, record)
-        weights = self.data.weights_by_name
-        train = mixing.with_weight(train, self.data)
+        train = mixing.without_zero_weights(train, self.data)
         record = record.with_documents(train)
         seen = seen_in_training(record, record.has_seen(valid))
         initial = initial.for_prompts() if train.has_prompts else initial
         initial = self.fitted_to_data(initial, train)
-        config, rows = initial.config, packed(train, initial, show=True, weights=weights)
+        config, rows = initial.config, packed(train, initial, show=True, weights=self.data.weights_by_name)
         unigram = token_entropy(sample_stream(train, tokenizer.eos_id))
         cut = int((train.index["length"] + 2 > config.length).sum())
         log.info(
@@ -206,7 +205,6 @@ class TrainMode(Mode):
         if isinstance(rows, Mixture):
             self.mixture, earlier = rows, self.started.get("run", {}).get("global_batch_size")
             mixing.announce(rows, self.data, self.training.loader.rows_per_step(earlier))
-        later = {step: build_objective(each) for step, each in self.schedule.configs(config).items()}
         hashes = {"train_data_hash": self.data_hash(train), "data_hash": self.data_hash(valid)}
         task = Task(
             objective=build_objective(initial.config),
@@ -217,16 +215,25 @@ class TrainMode(Mode):
             trained_on=record,
             identity=hashes | self.identity(initial),
             provenance=self.provenance(initial),
-            schedule=[
-                TrainingStage(step, x, pack(x, train, tokenizer, weights)) for step, x in later.items()
-            ],
+            schedule=self._stages(initial, train, rows),
         )
-        if self.task:
+        if self.task_accuracy:
             # One seed for every run: validations then differ by their weights, not by their draws.
-            task = self._answering(task, *self.task.build(initial, valid, record, seed=0), folder)
+            task = self._answering(task, *self.task_accuracy.build(initial, valid, record, seed=0), folder)
         self.fit(task)
         metrics = {"unigram_entropy": unigram, "packing_efficiency": rows.efficiency}
         self.finish(initial, folder, seen | metrics | hashes)
+
+    def _stages(self, initial: InitialModel, train: TokenStore, rows: PackedDataset) -> list[TrainingStage]:
+        """Return those of `training.block_size_schedule`. `rows` are packed for the model's own size."""
+        assert initial.tokenizer is not None
+        stages, by_size = [], {initial.config.block_size: rows}
+        for step, config in self.schedule.configs(initial.config).items():
+            objective, size = build_objective(config), config.block_size
+            if size not in by_size:
+                by_size[size] = pack(objective, train, initial.tokenizer, self.data.weights_by_name)
+            stages.append(TrainingStage(step, objective, by_size[size]))
+        return stages
 
     def _answering(self, task: Task, accuracy: Accuracy, about: dict[str, Any], folder: Path) -> Task:
         """Add `eval.reward` to the validation. Where it chooses the best checkpoint, it may not change."""
@@ -235,10 +242,8 @@ class TrainMode(Mode):
         )
         monitor = self.training.settings.monitor
         is_monitored = monitor.startswith("val_reward")
-        if is_monitored and monitor not in (
-            "val_reward",
-            *(f"val_reward_{x}" for x in accuracy.problems.parts),
-        ):
+        figures = ["val_reward", *(f"val_reward_{name}" for name in accuracy.problems.parts)]
+        if is_monitored and monitor not in figures:
             raise UserError(f"checkpointing.monitor={monitor} names a set that has no prompts.")
         return replace(
             task,
@@ -292,7 +297,7 @@ class TrainMode(Mode):
             write_adapter(state, folder / "adapter")
         export(state, path, folder / "model")
         kind = {"val_reward": "reward", "val_acceptance_length": "acceptance"}.get(self.main_metric, "loss")
-        for each in [kind, *(["reward"] if self.task and "val_reward" in metrics else [])]:
+        for each in [kind, *(["reward"] if self.task_accuracy and "val_reward" in metrics else [])]:
             with atomic(folder / f"{each}.png") as scratch:
                 scratch.write_bytes(image(run_plot(folder, CURVES[each], self.data.named_sets)))
         bounds = ["val_nelbo", "val_ppl"] if nelbo_is_bound(initial.config) and kind == "loss" else []

@@ -17,7 +17,7 @@ from bd3lm.jobs.initial_model import InitialModel
 from bd3lm.jobs.job import Job
 from bd3lm.models.weights import LazyTensors
 from bd3lm.modes.base import packed
-from bd3lm.modes.sample import read_sampling
+from bd3lm.modes.sample import for_prompts_of_data, read_sampling
 from bd3lm.modes.train import TrainMode
 from bd3lm.samplers.params import SamplerSettings
 from bd3lm.settings import NonNegative
@@ -59,7 +59,7 @@ class DrafterMode(TrainMode):
         first = names[0] if isinstance(names, list) else names
         self.corpus = self.data.model_copy(update={"prompt_field": names, "response_field": first}).corpus()
 
-    def read_study(self, job: Job) -> None:
+    def read_own_settings(self, job: Job) -> None:
         self.refuse(job, "model=drafter", "data.weights", "training.block_size_schedule")
         if self.data.named_sets:
             raise UserError("model=drafter takes one validation set. Give data.valid without names.")
@@ -67,10 +67,8 @@ class DrafterMode(TrainMode):
     def _sampling(self, initial: InitialModel) -> SamplerSettings:
         """Return the settings with which the target answers."""
         usual = {"num_samples": 1, "batch_size": _ANSWERS_AT_ONCE}
-        changes: dict[str, Any] = {k: value for k, value in usual.items() if k not in self._explicit_keys}
-        # The data has the prompts. Naming a file keeps the defaults that are meant for a job with prompts.
-        changes |= {"reveal": "ar", "prompt": None, "prompts_file": "data", "template": None, "length": None}
-        asked = self._asked.model_copy(update=changes)
+        asked = for_prompts_of_data(self._asked, self._explicit_keys, usual)
+        asked = asked.model_copy(update={"reveal": "ar", "length": None})
         return asked.with_model_defaults(initial.config, initial.tokenizer, [*self._explicit_keys, "reveal"])
 
     def check(self, initial: InitialModel) -> dict[str, str]:

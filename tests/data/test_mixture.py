@@ -1,6 +1,5 @@
 """`data.weights`, and named validation sets."""
 
-import json
 from collections import Counter
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from bd3lm.data.mixture import Mixture
 from bd3lm.data.packing import DocumentDataset
 from bd3lm.data.token_store import TokenStore
 from bd3lm.evaluation.plots import read_curves
-from tests.helpers import assert_same_state, lines, state, toy
+from tests.helpers import assert_same_state, lines, state, toy, write_records
 
 MIXED = "data.train=[upper.jsonl,lower.jsonl]"
 NAMED = "data.valid={big:upper-valid.jsonl,small:lower-valid.jsonl}"
@@ -22,7 +21,7 @@ NAMED = "data.valid={big:upper-valid.jsonl,small:lower-valid.jsonl}"
 def write(path, letters, sizes, count, seed=0):
     rng = np.random.default_rng(seed)
     texts = ["".join(rng.choice(list(letters), rng.integers(*sizes))) for _ in range(count)]
-    Path(path).write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    write_records(path, [{"text": text} for text in texts])
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,5 @@
 """`eval.reward`: in validation, `mode=eval` and `mode=tradeoff`."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 
 import bd3lm
 from bd3lm.evaluation.plots import read_curves
-from tests.helpers import lines, state, toy
+from tests.helpers import lines, state, toy, write_records
 
 REWARD = "imports=[reward.py]", "eval.reward=checksum", "sampling.max_new_tokens=5"
 CODE = """
@@ -21,19 +20,15 @@ def later_is_worse(prompts, calls=[], **fields):
 """
 
 
-def write(path, records):
-    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
-
-
 def pair(n):
     return {"prompt": f"{n}?", "completion": "yes" if n % 2 else "no", "level": n % 3}
 
 
 @pytest.fixture(autouse=True)
 def task():
-    write("train.jsonl", map(pair, range(100)))
-    write("valid.jsonl", map(pair, range(100, 109)))
-    write("other.jsonl", map(pair, range(200, 204)))
+    write_records("train.jsonl", map(pair, range(100)))
+    write_records("valid.jsonl", map(pair, range(100, 109)))
+    write_records("other.jsonl", map(pair, range(200, 204)))
     Path("reward.py").write_text(CODE)
 
 
@@ -107,7 +102,7 @@ def test_each_shape_is_split_as_in_training_and_no_trained_prompt_is_scored(trai
 
     # The first 30 prompts have six answers each, so a held-out record of theirs would give its prompt away.
     pairs = [(f"{n}?", f"{n}.{k}") for n in range(60) for k in range(6 if n < 30 else 1)]
-    write("train.jsonl", (record(*each) for each in pairs))
+    write_records("train.jsonl", (record(*each) for each in pairs))
     fields = ["data.prompt_field=q", "data.response_field=a"] if shape == "fields" else []
     metrics = train("run", *fields, "eval.reward=exact_match", REWARD[2], "data.valid_fraction=0.3")
     answers = lines("run/completions/step-3.jsonl")
@@ -118,7 +113,7 @@ def test_each_shape_is_split_as_in_training_and_no_trained_prompt_is_scored(trai
 
 
 def test_prompts_of_a_given_set_that_are_trained_on_are_counted(train, capsys):
-    write("valid.jsonl", [pair(1) | {"completion": "maybe"}, pair(300)])
+    write_records("valid.jsonl", [pair(1) | {"completion": "maybe"}, pair(300)])
     assert train("run", "data.valid=valid.jsonl", *REWARD)["prompts_seen_in_training"] == 1
     assert "1 of the 2 held-out prompts are in the model's training data" in capsys.readouterr().out
 
@@ -135,8 +130,8 @@ def test_prompts_of_a_given_set_that_are_trained_on_are_counted(train, capsys):
     ],
 )
 def test_a_reward_that_cannot_be_scored_is_refused_before_training(refused, more, message):
-    write("bare.jsonl", [{"prompt": "What now?"}])
-    write("text.jsonl", [{"text": "Some text."}])
+    write_records("bare.jsonl", [{"prompt": "What now?"}])
+    write_records("text.jsonl", [{"text": "Some text."}])
     assert message in refused(*toy("train.jsonl"), *more, "hydra.run.dir=run")
     assert not Path("run/checkpoints").exists()
 
@@ -146,8 +141,8 @@ def test_a_reward_that_cannot_be_scored_is_refused_before_training(refused, more
 )
 def test_plain_text_beside_the_task_has_a_likelihood_and_no_reward(train, valid, capsys):
     Path("a.txt").write_text("Some prose.")
-    write("b.jsonl", [{"text": "More prose."}])
-    write("text.jsonl", ({"text": f"Text {n}."} for n in range(40)))
+    write_records("b.jsonl", [{"text": "More prose."}])
+    write_records("text.jsonl", ({"text": f"Text {n}."} for n in range(40)))
     metrics = train("run", "data.train=[train.jsonl,text.jsonl]", valid, *REWARD, "sampling.max_new_tokens=2")
     answers = lines("run/completions/step-3.jsonl")
     assert all(line["prompt"].endswith("?") for line in answers) and "val_reward_prose" not in metrics

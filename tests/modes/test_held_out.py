@@ -1,6 +1,5 @@
 """Held out means never trained on. The oracle is the set of texts that each run's batches were made of."""
 
-import json
 import shutil
 import textwrap
 from pathlib import Path
@@ -16,7 +15,7 @@ from bd3lm.data.pydoc import PydocSource
 from bd3lm.data.tokenizer import Tokenizer
 from bd3lm.modes import eval as eval_mode
 from bd3lm.training.fit import TrainingRun
-from tests.helpers import FIXTURES, lines, spy
+from tests.helpers import FIXTURES, lines, spy, write_records
 
 BYTES = Tokenizer.load("bytes")
 NEW = "data.tokenizer=bytes", "model.hidden_size=8", "model.n_blocks=1", "model.n_heads=2", "model.length=64"
@@ -29,10 +28,6 @@ RL = "mode=rl", "sampling.max_new_tokens=1", "rl.group_size=2", "loader.eval_bat
 def words(count, size=12, seed=0):
     rng = np.random.default_rng(seed)
     return ["".join(rng.choice(list("abcdefgh"), size)) for _ in range(count)]
-
-
-def write(name, records):
-    Path(name).write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
 def texts(store):
@@ -70,8 +65,8 @@ def evaluate(run):
 
 
 def test_a_corpus_that_was_trained_on_whole_has_no_held_out_part(run, refused, evaluate):
-    write("corpus.jsonl", words(60))
-    write("valid.jsonl", words(5, seed=1))
+    write_records("corpus.jsonl", words(60))
+    write_records("valid.jsonl", words(5, seed=1))
     assert (
         run("run", *NEW, *QUICK, "data.train=corpus.jsonl", "data.valid=valid.jsonl")["seen_in_training"] == 0
     )
@@ -81,7 +76,7 @@ def test_a_corpus_that_was_trained_on_whole_has_no_held_out_part(run, refused, e
         assert "has trained on all" in message and "data.valid=valid.jsonl" in message
     assert "has trained on all" in refused("checkpoint=run", *QUICK, "data.train=corpus.jsonl")
 
-    write("mixed.jsonl", words(7) + words(4, seed=2))
+    write_records("mixed.jsonl", words(7) + words(4, seed=2))
     result = evaluate("run", "data=files", "data.valid=mixed.jsonl")
     assert (result["documents"], result["seen_in_training"]) == (11, 7)
     result = evaluate("run")  # Without data, it is the run's own.
@@ -90,9 +85,9 @@ def test_a_corpus_that_was_trained_on_whole_has_no_held_out_part(run, refused, e
 
 def test_no_later_split_holds_what_any_run_has_trained_on(run, evaluate, watched, monkeypatch):
     monkeypatch.setattr(splits, "_MAX_HELD_OUT", 12)
-    write("corpus.jsonl", words(300))
-    write("part.jsonl", words(150))
-    write("other.jsonl", words(40, seed=1))
+    write_records("corpus.jsonl", words(300))
+    write_records("part.jsonl", words(150))
+    write_records("other.jsonl", words(40, seed=1))
     first = run("first", *NEW, *QUICK, "data.train=corpus.jsonl", "data.valid_fraction=0.2")
     held_out = watched["scored"]
     assert len(held_out) == 12 and evaluate("first", "data=run")["data_hash"] == first["data_hash"]
@@ -116,12 +111,14 @@ def test_no_later_split_holds_what_any_run_has_trained_on(run, evaluate, watched
 def test_a_text_is_known_however_it_is_cut_or_tokenized(run, refused, evaluate):
     sentences = words(40, size=40)
     Path("corpus.txt").write_text("\n\n".join("\n".join(sentences[at : at + 4]) for at in range(0, 40, 4)))
-    write("valid.jsonl", words(3, seed=1))
+    write_records("valid.jsonl", words(3, seed=1))
     run("run", *NEW, *QUICK, "data.train=corpus.txt", "data.valid=valid.jsonl")
     for cut in ("line", "file"):
         arguments = "data=files", "data.train=corpus.txt", f"data.split_on={cut}"
         assert "has trained on all" in refused("mode=eval", "checkpoint=run", *arguments)
-    write("ids.jsonl", [{"input_ids": BYTES.encode(text)} for text in sentences[:3] + words(2, 40, seed=1)])
+    write_records(
+        "ids.jsonl", [{"input_ids": BYTES.encode(text)} for text in sentences[:3] + words(2, 40, seed=1)]
+    )
     assert evaluate("run", "data=files", "data.valid=ids.jsonl")["seen_in_training"] == 3
 
 
@@ -134,8 +131,8 @@ def chat(question, answer):
 
 
 def test_a_text_is_known_after_small_edits_and_in_any_shape(run, evaluate):
-    write("corpus.jsonl", [*prose(6), "3 + 4 = 7"])
-    write("valid.jsonl", words(3, seed=1))
+    write_records("corpus.jsonl", [*prose(6), "3 + 4 = 7"])
+    write_records("valid.jsonl", words(3, seed=1))
     run("run", *NEW, *QUICK, "data.train=corpus.jsonl", "data.valid=valid.jsonl")
     for edit in (
         str.upper,
@@ -146,9 +143,9 @@ def test_a_text_is_known_after_small_edits_and_in_any_shape(run, evaluate):
         lambda text: chat("Tell me.", text),
         lambda text: {"prompt": text[:9], "completion": text[9:]},
     ):
-        write("edited.jsonl", map(edit, prose(6) + prose(2, seed=1)))
+        write_records("edited.jsonl", map(edit, prose(6) + prose(2, seed=1)))
         assert evaluate("run", "data=files", "data.valid=edited.jsonl")["seen_in_training"] == 6
-    write("sums.jsonl", [chat("3 + 4 =", "7"), chat("4 + 3 =", "7")])
+    write_records("sums.jsonl", [chat("3 + 4 =", "7"), chat("4 + 3 =", "7")])
     assert evaluate("run", "data=files", "data.valid=sums.jsonl")["seen_in_training"] == 1
 
 
@@ -164,11 +161,11 @@ def test_pieces_of_a_genome_are_known(run, evaluate, refused):
 
 def test_a_passage_that_many_documents_share_counts_where_they_have_little_else(run, refused, watched):
     questions = [f"{passage}\nQ{number}?" for passage in words(3, size=200) for number in range(10)]
-    write("corpus.jsonl", questions)
+    write_records("corpus.jsonl", questions)
     common = *NEW, *QUICK, "data.train=corpus.jsonl"
     assert "repeats another" in refused(*common)
     assert run("kept", *common, "data.keep_overlap=true")["seen_in_training"] == len(watched["scored"])
-    write("valid.jsonl", words(1, size=200))
+    write_records("valid.jsonl", words(1, size=200))
     watched["trained"] = set()
     assert run("named", *common, "data.valid=valid.jsonl")["seen_in_training"] == 0
     assert watched["trained"] == set(questions[10:])
@@ -195,8 +192,8 @@ def test_of_one_long_document_only_the_end_that_was_held_out_is_scored(run, refu
 )
 def test_documents_of_the_validation_data_are_left_out_of_training(run, watched, more, seen):
     quoted = words(1, size=40, seed=3)[0]
-    write("corpus.jsonl", [*words(30), f"abc\n{quoted}"])
-    write("valid.jsonl", [*words(5), quoted, *words(2, seed=1)])
+    write_records("corpus.jsonl", [*words(30), f"abc\n{quoted}"])
+    write_records("valid.jsonl", [*words(5), quoted, *words(2, seed=1)])
     assert run("run", *NEW, *QUICK, "data.train=corpus.jsonl", *more.split())["seen_in_training"] == seen
     assert len(watched["trained"]) == (31 if seen else 25)
 
@@ -207,7 +204,9 @@ def test_the_presets_of_the_paper_keep_their_splits():
 
 
 def test_a_shared_instruction_does_not_make_documents_alike(run):
-    write("corpus.jsonl", [f"Say the following letters, one after the other:\n{word}" for word in words(200)])
+    write_records(
+        "corpus.jsonl", [f"Say the following letters, one after the other:\n{word}" for word in words(200)]
+    )
     result = run("run", *NEW, *QUICK, "data.train=corpus.jsonl", "data.valid_fraction=0.1", "then=[eval]")
     assert result["seen_in_training"] == 0 and 10 < len(lines("run/eval/documents.jsonl")) < 30
 
@@ -234,8 +233,8 @@ def test_the_held_out_text_of_pydoc_is_not_in_its_training_part():
 )
 def test_rewards_are_validated_on_prompts_that_no_run_has_trained_on(run, watched, shape):
     prompts = words(100, size=6)
-    write("taught.jsonl", [shape(prompt, "a") for prompt in prompts])
-    write("asked.jsonl", [{"q": prompt, "a": "a", "text": prompt + "a"} for prompt in prompts])
+    write_records("taught.jsonl", [shape(prompt, "a") for prompt in prompts])
+    write_records("asked.jsonl", [{"q": prompt, "a": "a", "text": prompt + "a"} for prompt in prompts])
     run("taught", *NEW, *QUICK, "data.train=taught.jsonl", "data.valid_fraction=0.15")
     unseen = {prompt for prompt in prompts if not any(prompt in text for text in watched["trained"])}
     common = *RL, *QUICK, *PAIRS, "data.train=asked.jsonl", "data.valid_fraction=0.5"
@@ -246,9 +245,9 @@ def test_rewards_are_validated_on_prompts_that_no_run_has_trained_on(run, watche
 
 def test_what_rewards_have_trained_on_is_not_scored_afterwards(run, refused, evaluate, watched):
     prompts = words(60, size=6)
-    write("text.jsonl", words(20, seed=1))
-    write("asked.jsonl", [{"q": prompt, "a": "a"} for prompt in prompts])
-    write("valid.jsonl", [{"q": prompt, "a": "b"} for prompt in prompts[:4] + words(3, 6, seed=2)])
+    write_records("text.jsonl", words(20, seed=1))
+    write_records("asked.jsonl", [{"q": prompt, "a": "a"} for prompt in prompts])
+    write_records("valid.jsonl", [{"q": prompt, "a": "b"} for prompt in prompts[:4] + words(3, 6, seed=2)])
     run("start", *NEW, *QUICK, "data.train=text.jsonl")
     common = "checkpoint=start", *RL, *QUICK, *PAIRS, "data.train=asked.jsonl"
     run("split", *common, "data.valid_fraction=0.2", "then=[eval]")
@@ -257,15 +256,15 @@ def test_what_rewards_have_trained_on_is_not_scored_afterwards(run, refused, eva
     watched["trained"] = set()
     assert run("named", *common, "data.valid=valid.jsonl")["seen_in_training"] == 0
     assert watched["trained"] == set(prompts[4:])
-    write("other.jsonl", [{"q": prompt, "a": "another answer"} for prompt in prompts[2:10]])
+    write_records("other.jsonl", [{"q": prompt, "a": "another answer"} for prompt in prompts[2:10]])
     assert evaluate("named", "data=files", "data.valid=other.jsonl", *PAIRS)["seen_in_training"] == 6
-    write("rest.jsonl", [{"q": prompt, "a": "a"} for prompt in prompts[4:]])
+    write_records("rest.jsonl", [{"q": prompt, "a": "a"} for prompt in prompts[4:]])
     assert "data.valid=valid.jsonl" in refused(*common, "checkpoint=named", "data.train=rest.jsonl")
 
 
 def test_a_model_without_a_whole_record_reports_null(run, evaluate, refused):
-    write("corpus.jsonl", words(30))
-    write("new.jsonl", words(5, seed=1))
+    write_records("corpus.jsonl", words(30))
+    write_records("new.jsonl", words(5, seed=1))
     new = "data=files", "data.valid=new.jsonl"
     assert evaluate(FIXTURES / "v1", *new)["seen_in_training"] is None
     assert (

@@ -18,9 +18,9 @@ from bd3lm.evaluation.plots import read_curves
 from bd3lm.models.attention_mask import AttentionLayout, dense_mask
 from bd3lm.models.flops import PassSize, visible_pairs
 from bd3lm.training.callbacks import budgets
-from tests.helpers import ROOT, assert_same_state, make_model, save_transformer, state, toy
+from tests.helpers import DRAFTERS, ROOT, assert_same_state, make_model, save_transformer, state, toy
 
-TARGET = ROOT / "tests/fixtures/drafters/qwen3/target"
+TARGET = DRAFTERS / "qwen3" / "target"
 
 
 class Counted(lightning.Callback):
@@ -134,9 +134,8 @@ def test_a_flops_budget_gives_methods_equal_compute(run, corpus):
 def test_a_flops_budget_resumes_exactly_and_yields_to_the_users_steps(run, corpus, capsys):
     arguments = budgeted(corpus, "checkpointing.every_n_steps=5")
     whole = run("whole", *arguments)
-    Path("whole/checkpoints/previous.ckpt").rename("saved")
     Path("cut/checkpoints").mkdir(parents=True)
-    Path("saved").rename("cut/checkpoints/last.ckpt")
+    Path("whole/checkpoints/previous.ckpt").rename("cut/checkpoints/last.ckpt")
     assert state("cut")["global_step"] < whole["step"] == run("cut", *arguments)["step"]
     assert_same_state(state("cut"), state("whole"))
     assert run("whole", *arguments) == whole and "nothing is trained" in capsys.readouterr().out

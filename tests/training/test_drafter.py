@@ -11,7 +11,7 @@ import transformers
 import bd3lm
 from bd3lm.samplers.partial_results import PartialResults
 from bd3lm.training.drafter import states
-from tests.helpers import DRAFTERS, PROBE, assert_same_state, lines, sentences, spy, state
+from tests.helpers import DRAFTERS, PROBE, assert_same_state, lines, sentences, spy, state, write_records
 
 TARGET = DRAFTERS / "qwen3" / "target"
 PROMPTS = list(dict.fromkeys(sentences(30)))[:24]
@@ -20,14 +20,9 @@ TEMPLATE = (
 )
 
 
-def write(path, records):
-    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
-    return path
-
-
 @pytest.fixture
 def arguments():
-    write("prompts.jsonl", [{"prompt": text} for text in PROMPTS])
+    write_records("prompts.jsonl", [{"prompt": text} for text in PROMPTS])
     return [
         *("model=drafter", f"model.name_or_path={TARGET}", "data=files", "data.train=prompts.jsonl"),
         *("model.length=64", "sampling.max_new_tokens=16", "block_size=4", "data.valid_fraction=0.2"),
@@ -122,8 +117,8 @@ def test_only_records_without_an_answer_are_answered(run, arguments, written, tm
     records += [{"prompt": "five?", key: "given."} for key in ("completion", "response", "text")]
     records += [{"messages": [ask, say]}, {"instruction": "six?", "output": "given."}, {"text": "given."}]
     Path("more.txt").write_text("seven?\n\neight?\n")
-    write("mixed.jsonl", [*records, {"prompt": ""}])
-    write("valid.jsonl", [{"question": "nine?"}])
+    write_records("mixed.jsonl", [*records, {"prompt": ""}])
+    write_records("valid.jsonl", [{"question": "nine?"}])
     run(
         "run",
         *arguments,
@@ -156,11 +151,11 @@ def test_a_target_with_other_weights_or_stops_answers_anew(run, arguments, writt
 
 
 def test_named_fields_choose_the_prompt_and_the_answer(run, refused, arguments, written):
-    write("done.jsonl", [{"prompt": text, "completion": "given.", "a": "too."} for text in PROMPTS])
+    write_records("done.jsonl", [{"prompt": text, "completion": "given.", "a": "too."} for text in PROMPTS])
     for number, field in enumerate(["data.prompt_field=prompt", "data.response_field=a"]):
         run(f"done-{number}", *arguments, "mode=prepare", "data.train=done.jsonl", field)
     assert not written
-    write("qa.jsonl", [{"q": text, "a": "given." * (n % 2)} for n, text in enumerate(PROMPTS)])
+    write_records("qa.jsonl", [{"q": text, "a": "given." * (n % 2)} for n, text in enumerate(PROMPTS)])
     run("pairs", *arguments, "data.train=qa.jsonl", "data.prompt_field=q", "data.response_field=a")
     assert sorted(sample.prompt for sample in written) == sorted(PROMPTS[::2])
     assert "Choose with data.prompt_field" in refused(*arguments, "data.train=qa.jsonl")
@@ -221,7 +216,10 @@ def test_another_groups_drafter_trains_on_and_serves_every_mode(run, arguments, 
     theirs = bd3lm.load(DRAFTERS / "qwen3" / "drafter", target=TARGET)
     torch.testing.assert_close(tuned.draft_log_probs([2, 3]), theirs.draft_log_probs([2, 3]))
     prompt = json.loads((DRAFTERS / "qwen3" / "expected.json").read_text())["cases"][0]["context_text"]
-    asked = f"sampling.prompts_file={write('one.jsonl', [{'prompt': prompt}])}", "sampling.max_new_tokens=24"
+    asked = (
+        f"sampling.prompts_file={write_records('one.jsonl', [{'prompt': prompt}])}",
+        "sampling.max_new_tokens=24",
+    )
     points = run("tradeoff", "mode=tradeoff", "checkpoint=run", "sampling.num_samples=1", *asked)["samplers"]
     assert [(x["sampler"], x["level"]) for x in points] == [
         ("ar", None),

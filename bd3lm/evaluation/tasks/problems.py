@@ -78,7 +78,7 @@ def _problem(where: str, record: Any, data: DataSettings) -> Problem:
 
 
 def _problem_of_example(where: str, record: Any, data: DataSettings) -> Problem | None:
-    """Unless fields are named, split a record as supervised training does. Plain text is no problem."""
+    """Unless fields are named, split a record as supervised training does. Plain text gives None."""
     document = None
     if data.response_field is None and isinstance(record, Mapping):
         with contextlib.suppress(UserError):
@@ -137,7 +137,7 @@ def _with_requests(
     for name, problems in sets.items():
         made, first = make_requests(sampling, config, tokenizer, list(map(_asked, problems))), len(items)
         for problem, request in zip(problems, made, strict=True):
-            if fits(request) or not must_fit:
+            if not must_fit or fits(request):
                 items.append(problem)
                 requests.append(request)
         if name:

@@ -58,9 +58,8 @@ class Progress(lightning.Callback):
         self, trainer: lightning.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._pending.append(outputs)
-        if (stage := pl_module.data.steps.stage_at(batch.step)).start == batch.step and _is_scheduled(
-            pl_module
-        ):
+        stage = pl_module.data.steps.stage_at(batch.step)
+        if _is_scheduled(pl_module) and stage.start == batch.step:
             log.info("From step %d on, the block size is %d.", batch.step, stage.objective.config.block_size)
         self._unmasked += sum(part.n_unmasked for part in batch.micro_batches)
         self._segments += sum(part.n_segments for part in batch.micro_batches)
