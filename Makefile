@@ -5,7 +5,7 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo install test lint bench gpu-wheels gpu-check
+.PHONY: demo install test lint bench sudoku planning gpu-wheels gpu-check
 
 demo: $(READY)
 	$(BIN)/python main.py mode=train training.time_budget=200
@@ -25,6 +25,10 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.scaling
+
+# Each reproduces a published finding. STEP=rates repeats its search for the learning rates.
+sudoku planning: $(READY)
+	PATH="$(abspath $(BIN)):$$PATH" $(MAKE) -C examples/$@ $(STEP)
 
 gpu-wheels: $(READY)
 	$(BIN)/python -m benchmarks.gpu_check.wheels

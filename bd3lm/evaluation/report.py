@@ -99,8 +99,8 @@ def comparability_warnings(runs: Sequence[Run]) -> list[str]:
     ]
 
 
-def write_report(runs: Sequence[Run], folder: Path, asked: ReportSettings) -> list[str]:
-    """Write the report's files, and return its warnings."""
+def write_report(runs: Sequence[Run], folder: Path, asked: ReportSettings) -> tuple[str, list[str]]:
+    """Write the report's files. Return the table of its main figures, and its warnings."""
     keys, summary = differing_keys(runs), summarise(runs)
     warnings, images = comparability_warnings(runs) + summary.warnings, {}
     for name, figure in report_plots(runs, summary, asked, warnings).items():
@@ -139,12 +139,6 @@ def write_report(runs: Sequence[Run], folder: Path, asked: ReportSettings) -> li
     ]
     if any(run.number("seen_in_training") for run in runs):
         printed.append("seen_in_training")
-    write_text(
-        folder / "summary.tex",
-        tables.summary_tex(
-            summary,
-            columns,
-            list(filter(None, dict.fromkeys([*printed, metric if metric in shown else None]))),
-        ),
-    )
-    return warnings
+    main = list(filter(None, dict.fromkeys([*printed, metric if metric in shown else None])))
+    write_text(folder / "summary.tex", tables.summary_tex(summary, columns, main))
+    return tables.summary_text(summary, columns, main), warnings

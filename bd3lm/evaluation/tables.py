@@ -1,4 +1,4 @@
-"""A report's tables, for a spreadsheet and for LaTeX. Users' text stays text in both."""
+"""A report's tables, for a spreadsheet, the terminal and LaTeX. Users' text stays text in each."""
 
 import csv
 import io
@@ -79,9 +79,10 @@ def _tex(text: str) -> str:
     return "".join(map(escaped, _one_line(text)))
 
 
-def summary_tex(summary: Summary, keys: Sequence[str], metrics: Sequence[str]) -> str:
-    def row(cells: Iterable[str]) -> str:
-        return " & ".join(map(_tex, cells)) + r" \\"
+def _main_figures(
+    summary: Summary, keys: Sequence[str], metrics: Sequence[str]
+) -> tuple[list[list[str]], str]:
+    """Return the table's rows, of which the first is its header, and what its ± stands for."""
 
     def label(line: Line, key: str) -> str:
         return line.first.setting(key) or ("none" if key in line.first.config else "")
@@ -101,11 +102,26 @@ def summary_tex(summary: Summary, keys: Sequence[str], metrics: Sequence[str]) -
         cells = ["" if spread is None else written(spread.mean, None, False) for spread in references]
         body.append(["Real text", *[""] * len(keys), *cells])
     errors = "Each run with its standard error" if once else "Mean and standard deviation over n seeds"
+    return [[*map(title, keys), "n", *map(title, metrics)], *body], errors
+
+
+def summary_text(summary: Summary, keys: Sequence[str], metrics: Sequence[str]) -> str:
+    rows, errors = _main_figures(summary, keys, metrics)
+    rows = [list(map(_one_line, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join([*("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), f"{errors}."])
+
+
+def summary_tex(summary: Summary, keys: Sequence[str], metrics: Sequence[str]) -> str:
+    def row(cells: Iterable[str]) -> str:
+        return " & ".join(map(_tex, cells)) + r" \\"
+
+    (header, *body), errors = _main_figures(summary, keys, metrics)
     lines = [
         rf"% Needs booktabs. {errors}; \leq marks an upper bound.",
         rf"\begin{{tabular}}{{{'l' * len(keys)}{'r' * (1 + len(metrics))}}}",
         r"\toprule",
-        row([*map(title, keys), "n", *map(title, metrics)]),
+        row(header),
         r"\midrule",
         *map(row, body),
         r"\bottomrule",

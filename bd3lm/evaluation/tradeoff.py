@@ -59,8 +59,8 @@ def _sweeps(config: ModelConfig) -> Iterator[tuple[str, dict[str, Any], str, Seq
         [depth for depth in (1, 3) if depth < size],
     )
     yield "remasking", {"reveal": "remasking"}, "num_steps", [min(size * share, 1000) for share in (2, 8)]
-    yield "ordered, leftmost", {"reveal": "ordered", "order": "leftmost"}, "", [None]
-    yield "ordered, margin", {"reveal": "ordered", "order": "margin"}, "", [None]
+    for order in ("leftmost", "top_probability", "margin"):
+        yield f"ordered, {order}", {"reveal": "ordered", "order": order}, "", [None]
     yield "confidence", {"reveal": "confidence"}, "confidence_threshold", [0.9, 0.3, 0.03]
     yield "entropy_bounded", {"reveal": "entropy_bounded"}, "entropy_budget", [0.5, 3.0, 6.0]
 

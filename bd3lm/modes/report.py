@@ -8,6 +8,7 @@ from bd3lm.evaluation.report import write_report
 from bd3lm.evaluation.report_plots import ReportSettings
 from bd3lm.evaluation.results import find_runs
 from bd3lm.jobs.job import Job
+from bd3lm.terminal import say
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +20,10 @@ def main(job: Job) -> None:
     runs = find_runs([Path(root).expanduser() for root in roots], skip=job.folder)
     if not runs:
         raise UserError(f"report.runs={report.runs} holds no run that trains, evaluates or samples.")
-    for warning in write_report(runs, job.folder, report):
+    table, warnings = write_report(runs, job.folder, report)
+    for warning in warnings:
         log.warning("%s", warning)
+    say(table)
     failed = sum(run.status == "failed" for run in runs)
     log.info(
         "Wrote report.html, report.csv, summary.csv, summary.tex and plots: %d runs, %d of them failed.",

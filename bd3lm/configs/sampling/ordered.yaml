@@ -3,4 +3,4 @@ defaults:
   - _self_
 
 reveal: ordered
-order: leftmost  # Or top_probability, margin, entropy.
+order: leftmost  # Or top_probability, margin, entropy, random.

@@ -12,14 +12,18 @@ from bd3lm.models.config import ModelConfig
 from bd3lm.registry import register
 from bd3lm.samplers.block import Block
 from bd3lm.samplers.rules.base import RULES, RevealRule
+from bd3lm.samplers.rules.first_hitting import FirstHitting
 from bd3lm.samplers.rules.parallel import FixedOrder, entropy
 
-OrderName = Literal["leftmost", "top_probability", "margin", "entropy"]
+OrderName = Literal["leftmost", "top_probability", "margin", "entropy", "random"]
 
 
 @register("ordered")
 class Ordered(FixedOrder):
-    """One mask a pass: the leftmost, or the one that the model is surest of by some measure."""
+    """One mask a pass: the leftmost, or the one that the model is surest of by some measure.
+
+    `random` is the first-hitting sampler, so that one sweep over `order` includes that baseline.
+    """
 
     order: OrderName = "leftmost"
 
@@ -32,7 +36,7 @@ class Ordered(FixedOrder):
         return -first if self.order == "top_probability" else second - first
 
     def resolve(self, config: ModelConfig) -> RevealRule:
-        return _Leftmost() if self.order == "leftmost" else self
+        return {"leftmost": _Leftmost(), "random": FirstHitting()}.get(self.order, self)
 
 
 def fixed_order(reveal: str, options: Mapping[str, Any]) -> FixedOrder:
@@ -42,6 +46,8 @@ def fixed_order(reveal: str, options: Mapping[str, Any]) -> FixedOrder:
             f"eval.estimator=path needs an order that the block alone decides, and sampling={reveal} "
             "has none. Use sampling=ordered or entropy_bounded."
         )
+    if options.get("order") == "random":
+        raise UserError("eval.estimator=path follows one order. For a random one, use exact or orders.")
     return RULES.options(reveal, options)
 
 

@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - override /algo: bd3lm
+
+block_size: 3
+optim:
+  lr: 6e-3

@@ -1,0 +1,9 @@
+# @package _global_
+defaults:
+  - override /algo: bd3lm
+
+block_size: 4
+model:
+  length: 20  # Whole blocks.
+optim:
+  lr: 6e-3
