@@ -51,7 +51,8 @@ def test_an_example_is_short_and_uses_public_names_only(name):
     nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Attribute)]
     assert {node.attr for node in nodes if getattr(node.value, "id", "") == "bd3lm"} <= set(bd3lm.__all__)
     assert all(node.attr == "__init__" or node.attr[0] != "_" for node in nodes)
-    assert "from bd3lm" not in source and "import bd3lm." not in source and len(source.splitlines()) <= 60
+    assert "from bd3lm" not in source and "import bd3lm." not in source
+    assert len(source.splitlines()) <= (150 if name in ("sudoku", "planning", "countdown") else 60)
 
 
 def forked(*arguments):

@@ -1,21 +1,21 @@
 # `make` gives the table and the figure, in outputs/report. If it is interrupted, it goes on where it was.
 BD3LM := bd3lm --config-dir configs
 SWEEP := $(BD3LM) -m hydra/launcher=joblib hydra.launcher.n_jobs=2
-SOLVE := $(SWEEP) experiment=puzzles mode=eval eval.num_draws=1
+SOLVE := $(SWEEP) experiment=puzzles mode=eval
 
 .PHONY: study rates
 
 study: puzzles/train.jsonl
 	$(SWEEP) experiment=sudoku method=mdlm,ar seed=1,2,3 hydra.sweep.dir=outputs/models \
 		'hydra.sweep.subdir=$${algo.name}-$${seed}'
-	$(SOLVE) 'checkpoint=outputs/models/mdlm-*/checkpoints/step-*' \
-		sampling.order=random,leftmost,top_probability,margin hydra.sweep.dir=outputs/solved/mdlm
-	$(SOLVE) 'checkpoint=outputs/models/ar-*/checkpoints/step-*' sampling.order=leftmost hydra.sweep.dir=outputs/solved/ar
+	$(SOLVE) 'checkpoint=outputs/models/mdlm-*/checkpoints/step-*' eval.num_draws=1 \
+		sampling=ordered sampling.order=random,leftmost,top_probability,margin hydra.sweep.dir=outputs/solved/mdlm
+	$(SOLVE) 'checkpoint=outputs/models/ar-*/checkpoints/step-*' sampling=ar hydra.sweep.dir=outputs/solved/ar
 	bd3lm mode=report report.runs=outputs/solved report.metric=reward report.x=step hydra.run.dir=outputs/report
 
 # The search from which configs/method/ has its learning rates.
 rates: puzzles/train.jsonl
-	$(SWEEP) experiment=sudoku method=mdlm,ar optim.lr=1.5e-3,3e-3,6e-3,1.2e-2 seed=0 split=valid hydra.sweep.dir=outputs/rates
+	$(SWEEP) experiment=sudoku method=mdlm,ar optim.lr=1.5e-3,3e-3,6e-3,1.2e-2,2.4e-2 seed=0 split=valid hydra.sweep.dir=outputs/rates
 	bd3lm mode=report report.runs=outputs/rates hydra.run.dir=outputs/rates-report
 
 puzzles/train.jsonl:

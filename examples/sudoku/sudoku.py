@@ -5,9 +5,11 @@ is minimal: it has one solution, and would have several without any one of its c
 """
 
 import argparse
+import itertools
 import json
 import math
 import random
+from collections import Counter
 from pathlib import Path
 
 
@@ -65,6 +67,25 @@ class Board:
                 toggle(cell, digit)
         return grid if search([cell for cell, digit in enumerate(grid) if not digit]) else None
 
+    def difficulty(self, puzzle: str) -> tuple[int, int]:
+        """Fill in all singles at once, round by round. Return how many cells stay empty, and the rounds.
+
+        A single is a cell's only candidate, or a candidate that no other cell of its row, column or box has.
+        """
+        grid, rounds = [int(mark.replace(".", "0")) for mark in puzzle], 0
+        while True:
+            placed = {(unit, digit) for cell, digit in enumerate(grid) for unit in self.units[cell]}
+            candidates = [
+                (cell, digit, [(unit, digit) for unit in self.units[cell]])
+                for cell, digit in itertools.product(range(len(grid)), range(1, self.size + 1))
+                if not grid[cell] and placed.isdisjoint((unit, digit) for unit in self.units[cell])
+            ]
+            rivals = Counter(key for cell, _, keys in candidates for key in [cell, *keys])
+            singles = {cell: digit for cell, digit, keys in candidates if 1 in map(rivals.get, [cell, *keys])}
+            if not singles:
+                return grid.count(0), rounds
+            grid, rounds = [singles.get(cell, digit) for cell, digit in enumerate(grid)], rounds + 1
+
     def new_puzzle(self, rng: random.Random) -> tuple[list[int], list[int]]:
         """Fill a grid at random, and then take away each clue that the others imply."""
         cells, digits, solution = self.size**2, list(range(1, self.size + 1)), None
@@ -105,6 +126,8 @@ def write(folder: Path, size: int, examples: int, originals: int, tests: int) ->
     held_out = {record["solution"] for part in parts.values() for record in part}
     copies = (board.record(found[number % originals], rng) for number in range(examples))
     parts["train"] = [record for record in copies if record["solution"] not in held_out]
+    ranked = sorted(parts["test"], key=lambda record: board.difficulty(record["puzzle"]), reverse=True)
+    parts |= {"test-hardest": ranked[: tests // 10], "test-others": ranked[tests // 10 :]}
     for name, records in parts.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
 

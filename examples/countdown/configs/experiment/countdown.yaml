@@ -4,7 +4,6 @@ defaults:
   - _self_
   - /method: diffusion
   - override /data: files
-  - override /sampling: ordered
   - override /optim: adamw
 
 imports: [countdown.py]
@@ -32,5 +31,3 @@ validation:
   num_samples: 0
 eval:
   reward: reaches_target
-sampling:
-  order: top_probability

@@ -1,4 +1,9 @@
 # @package _global_
+defaults:
+  - override /sampling: ordered
+
+sampling:
+  order: top_probability
 algo:
   name: reweighted
 block_size: ${model.length}

@@ -3,7 +3,6 @@ defaults:
   - _self_
   - /method: mdlm
   - override /data: files
-  - override /sampling: ordered
 
 edges: 4  # The length of the path.
 split: test  # The rates are chosen on `valid`.
@@ -32,5 +31,4 @@ eval:
   reward: [whole_path, right_arm]
   reward_weights: [1, 0]
 sampling:
-  order: top_probability
   batch_size: 250

@@ -1,7 +1,10 @@
 # @package _global_
 defaults:
   - override /algo: bd3lm
+  - override /sampling: ordered
 
 block_size: 3
 optim:
   lr: 6e-3
+sampling:
+  order: top_probability

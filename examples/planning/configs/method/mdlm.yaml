@@ -1,6 +1,9 @@
 # @package _global_
 defaults:
   - override /algo: mdlm
+  - override /sampling: ordered
 
 optim:
   lr: 6e-3
+sampling:
+  order: top_probability

@@ -1,8 +1,7 @@
 # @package _global_
-# The held-out puzzles and how they are answered, for training and for `mode=eval`.
+# The held-out puzzles and their reward, for training and for `mode=eval`.
 defaults:
   - override /data: files
-  - override /sampling: ordered
 
 folder: puzzles
 split: test  # The rates are chosen on `valid`.
@@ -16,5 +15,3 @@ loader:
   eval_batch_size: 100
 eval:
   reward: solved
-sampling:
-  order: margin

@@ -3,4 +3,4 @@ defaults:
   - override /algo: ar
 
 optim:
-  lr: 6e-3
+  lr: 1.2e-2

@@ -1,6 +1,9 @@
 # @package _global_
 defaults:
   - override /algo: mdlm
+  - override /sampling: ordered
 
+sampling:
+  order: margin
 optim:
-  lr: 6e-3
+  lr: 3e-3
