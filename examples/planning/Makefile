@@ -11,7 +11,7 @@ study: graphs/train-5.jsonl
 
 # The search from which configs/method/ has its learning rates.
 rates: graphs/train-5.jsonl
-	$(SWEEP) $(METHODS) edges=5 optim.lr=1.5e-3,3e-3,6e-3,1.2e-2 seed=0 split=valid hydra.sweep.dir=outputs/rates
+	$(SWEEP) $(METHODS) edges=5 optim.lr=7.5e-4,1.5e-3,3e-3,6e-3,1.2e-2 seed=0 split=valid hydra.sweep.dir=outputs/rates
 	bd3lm mode=report report.runs=outputs/rates hydra.run.dir=outputs/rates-report
 
 graphs/train-5.jsonl:
