@@ -151,7 +151,8 @@ class BD3LMHarness(TemplateLM):
             raise UserError(f"The harness scores through masks, so it cannot serve process={config.process}.")
         if estimator == "auto":
             affordable = config.maskable <= MAX_EXACT_TOKENS
-            estimator = "mc" if config.time_conditioning else "exact" if affordable else "orders"
+            only_mc = config.time_conditioning or config.self_conditioning
+            estimator = "mc" if only_mc else "exact" if affordable else "orders"
         self._estimator = EstimatorSettings(estimator=estimator, num_draws=draws, num_orders=draws).build(
             config, Ordered(order=order or "leftmost")
         )

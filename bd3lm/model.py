@@ -41,7 +41,7 @@ from bd3lm.models.network import Inputs, Network, evaluating
 from bd3lm.models.weights import named_weights
 from bd3lm.samplers.requests import parse_template, token_list
 from bd3lm.samplers.rules.ordered import Ordered, OrderName
-from bd3lm.settings import Count, Seed, checked
+from bd3lm.settings import Count, Seed, Share, checked
 
 
 @dataclass(frozen=True)
@@ -209,6 +209,42 @@ class Model(nn.Module):
         rate = (np.arange(len(ids)) >= start) * np.mean(ids[start:] == config.mask_id)
         return self._predict(ids, rate, masks - config.shifted, start)
 
+    def block_log_probs(
+        self,
+        context_ids: Sequence[int] | Tensor,
+        block_ids: Sequence[int] | Tensor,
+        previous: Tensor | None = None,
+        mask_rate: float | None = None,
+    ) -> Tensor:
+        """Return (block, vocabulary) for one noisy block after its clean context, with gradients.
+
+        Args:
+            previous: for self-conditioning, what this returned for the pass before. Under masking, only the
+                rows of the masks are read.
+            mask_rate: the time, for time conditioning. Under masking it is by default the share of masks.
+        """
+        config, block = self.config, self._row(block_ids, self.config.block_size)
+        context = np.array(token_list("context_ids", context_ids, config), dtype=np.int64)
+        ids, start = self._row(np.r_[context, block], config.length), len(context)
+        if start % config.block_size and not (config.aligns_to_prompt or config.clean_causal):
+            raise UserError(f"context_ids must be whole blocks of {config.block_size}, not {start} tokens.")
+        if config.shifted and not start:
+            raise UserError("This model predicts from the token before, so context_ids cannot be empty.")
+        is_unknown = (block == config.mask_id) | (not self.process.absorbing)
+        if mask_rate is None and config.time_conditioning and not self.process.absorbing:
+            raise UserError(f"Under process={config.process} the ids do not show the time: give mask_rate.")
+        time = is_unknown.mean() if mask_rate is None else checked("mask_rate", mask_rate, Share)
+        rate = (np.arange(len(ids)) >= start) * (time if config.time_conditioning else 1.0)
+        if previous is not None:
+            if not config.self_conditioning:
+                raise UserError("previous needs a model with algo.self_conditioning.")
+            if (previous := torch.as_tensor(previous)).shape != (len(block), config.vocab_size):
+                raise UserError(f"previous must have the shape ({len(block)}, {config.vocab_size}).")
+            expected = self.network.expected_embedding(previous.to(self.device))
+            expected = expected * torch.from_numpy(is_unknown[:, None]).to(self.device)
+            previous = F.pad(expected, (0, 0, start, 0))[None]
+        return self._predict(ids, rate, np.arange(start, len(ids)) - config.shifted, start, previous)
+
     def ar_log_probs(self, token_ids: Sequence[int] | Tensor) -> Tensor:
         """Return (tokens, vocabulary), where row i predicts token i + 1, with gradients."""
         if not self.config.is_causal:
@@ -234,7 +270,9 @@ class Model(nn.Module):
             raise UserError(f"The model takes 1 to {limit} tokens, and got {len(ids)}.")
         return np.array(ids)
 
-    def _predict(self, ids: np.ndarray, rate: np.ndarray, rows: np.ndarray, start: int) -> Tensor:
+    def _predict(
+        self, ids: np.ndarray, rate: np.ndarray, rows: np.ndarray, start: int, previous: Tensor | None = None
+    ) -> Tensor:
         """Run one pass, in which a noisy block from `start` on sees just what it sees in training."""
         batch = PackedBatch.from_boundaries(torch.from_numpy(ids), torch.tensor([0, len(ids)]))
         starts_block = ((start - batch.position_ids) % self.config.clean_block == 0) & (
@@ -247,7 +285,9 @@ class Model(nn.Module):
         )
         tokens, positions = (x[None].to(self.device) for x in (batch.tokens, batch.position_ids))
         time, wanted = (torch.from_numpy(x).to(self.device) for x in (rate[None], rows))
-        inputs = Inputs(tokens=tokens, positions=positions, mask_rate=time.float(), output_index=wanted)
+        inputs = Inputs(
+            tokens=tokens, positions=positions, mask_rate=time.float(), output_index=wanted, previous=previous
+        )
         return self.network.head.log_probs(self.network(inputs, plan=plan).hidden[0])
 
     def score(
@@ -371,6 +411,7 @@ def load(
     algo: str | None = None,
     length: int | None = None,
     chat: bool | None = None,
+    self_conditioning: bool | None = None,
     target: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Load a model folder, a run folder, a `.ckpt` file or a Hub id. No code from it is run.
@@ -379,13 +420,15 @@ def load(
         device: `auto` is the GPU when there is one.
         dtype: `auto` is bfloat16 on a GPU that has it, and float32 elsewhere.
         tokenizer: a folder or Hub id, for a checkpoint that does not hold its own.
-        block_size, algo, length, chat: in place of the checkpoint's.
+        block_size, algo, length, chat, self_conditioning: in place of the checkpoint's.
         target: the folder or Hub id of a drafter's target, if the drafter names none or that has moved.
         weights: `live` are those that the optimiser left, which only a `.ckpt` or a run folder has.
     """
     place, ema = resolve_device(device), checked("weights", weights, Literal["ema", "live"]) == "ema"
     saved, resolved = find(checkpoint, tokenizer, ema, None if target is None else os.fspath(target))
-    shape = ModelOverrides(block_size=block_size, algo=algo, length=length, chat=chat)
+    shape = ModelOverrides(
+        block_size=block_size, algo=algo, length=length, chat=chat, self_conditioning=self_conditioning
+    )
     config = shape.applied(saved, 4 if saved.config.one_block else saved.config.block_size, learns=False)
     model = saved.build(Model, config, resolved, attn_backend, place, resolve_dtype(dtype, place))
     model._trained_on = saved.trained_on
@@ -423,4 +466,4 @@ def load_frozen(
         raise UserError(
             f"{checkpoint} sees only {context} tokens, which is less than model.length={ours.length}."
         )
-    return teacher.network.requires_grad_(False)
+    return teacher.network.as_frozen()

@@ -22,7 +22,19 @@ def rotate(x, positions):
     return torch.cat([turned.real, turned.imag], -1)
 
 
-def dit(model, tokens, positions, mask, rates):
+def self_conditioning(model, table, previous):
+    """What is added to the embeddings. `previous`, (n, vocabulary), has probabilities, or a row of zeros."""
+    if previous is None:
+        return 0
+    gate, up, down = (
+        getattr(model.backbone.self_conditioning, x).weight.double() for x in ("gate", "up", "down")
+    )
+    mean = previous @ table.detach().double()
+    unit = mean / (mean.square().mean(1, keepdim=True) + 1e-6).sqrt()
+    return ((F.silu(unit @ gate.T) * (unit @ up.T)) @ down.T).to(table.dtype)
+
+
+def dit(model, tokens, positions, mask, rates, previous=None):
     """(hidden states, logits) of one sequence."""
     w = {name.removeprefix("backbone."): p.double() for name, p in model.named_parameters()}
 
@@ -39,7 +51,7 @@ def dit(model, tokens, positions, mask, rates):
     c = F.silu(
         dense(F.silu(dense(torch.cat([angles.cos(), angles.sin()], 1), "sigma_map.mlp.0")), "sigma_map.mlp.2")
     )
-    x = w["vocab_embed.embedding"][tokens]
+    x = w["vocab_embed.embedding"][tokens] + self_conditioning(model, w["vocab_embed.embedding"], previous)
     for layer in (f"blocks.{index}" for index in range(model.config.n_blocks)):
         shift1, scale1, gate1, shift2, scale2, gate2 = dense(c, f"{layer}.adaLN_modulation").chunk(6, 1)
         qkv = dense(norm(x, f"{layer}.norm1", shift1, scale1), f"{layer}.attn_qkv")
@@ -55,7 +67,7 @@ def dit(model, tokens, positions, mask, rates):
     return hidden, dense(hidden, "output_layer.linear")
 
 
-def transformer(model, tokens, positions, mask, noisy=None):
+def transformer(model, tokens, positions, mask, noisy=None, previous=None):
     """transformers' own attention under an additive mask, with MASK as one more embedding row."""
     import transformers
 
@@ -70,35 +82,36 @@ def transformer(model, tokens, positions, mask, noisy=None):
             module.register_forward_hook(lambda _, x, out, c=change: out + noisy[:, None] * (x[0] @ c.T))
     table = torch.cat([model.backbone.lm.get_input_embeddings().weight, model.backbone.mask_embedding[None]])
     inputs = {
-        "inputs_embeds": table[tokens][None],
+        "inputs_embeds": (table[tokens] + self_conditioning(model, table, previous))[None],
         "position_ids": positions[None],
         "attention_mask": torch.where(mask, 0.0, -1e30)[None, None],
     }
     return F.pad(torch.func.functional_call(plain, weights, kwargs=inputs).logits[0].double(), (0, 1))
 
 
-def both_streams(model, clean, noisy, rates=None, offset=0):
+def both_streams(model, clean, noisy, rates=None, offset=0, previous=None):
     """(2 * length, vocabulary): the output at each position of one segment's clean copy, then its noisy."""
     config, n = model.config, len(clean)
     places = [(False, i) for i in range(n)] + [(True, i) for i in range(n)]
     causal = config.algo == "joint"
     mask = torch.tensor([[sees(q, k, config.block_size, causal, offset) for k in places] for q in places])
     tokens, positions = torch.tensor([*clean, *noisy]), torch.arange(n).repeat(2)
+    previous = None if previous is None else F.pad(previous, (0, 0, n, 0))
     if config.transformer:
-        logits = transformer(model, tokens, positions, mask, torch.arange(2 * n) >= n)
+        logits = transformer(model, tokens, positions, mask, torch.arange(2 * n) >= n, previous)
     else:
         rates = torch.tensor([0.0] * n + list([0.0] * n if rates is None else rates)).double()
-        logits = dit(model, tokens, positions, mask, rates)[1]
+        logits = dit(model, tokens, positions, mask, rates, previous)[1]
     return logits.index_fill(1, torch.tensor(config.mask_id), -math.inf).log_softmax(1)
 
 
-def log_probs(model, clean, noisy, rates=None, offset=0):
+def log_probs(model, clean, noisy, rates=None, offset=0, previous=None):
     """(length, vocabulary): the prediction for each token of one segment."""
     n, size = len(clean), model.config.block_size
     source = [n + i for i in range(n)]
     if is_shifted(model):
         source = [i - 1 if (i + offset) % size == 0 else n + i - 1 for i in range(n)]
-    return both_streams(model, clean, noisy, rates, offset)[source]
+    return both_streams(model, clean, noisy, rates, offset, previous)[source]
 
 
 def next_token(model, tokens):

@@ -12,7 +12,7 @@ from bd3lm import BD3LMSampler, UserError
 from bd3lm.diffusion.compatibility import with_noise
 from bd3lm.diffusion.noise.base import build_noise
 from bd3lm.jobs.keys import CONFIGS
-from tests.helpers import ROOT, make_batch, make_model, objective_entries, toy
+from tests.helpers import ROOT, make_batch, make_model, toy
 
 
 def choices(group):
@@ -44,6 +44,7 @@ def sampler(name):
 def test_each_combination_runs_or_is_refused_as_documented(algo, process):
     noises, samplers = documented(algo, process)
     template = make_model(algo, length=8, process=process, n_blocks=1)
+    frozen = {"teacher": make_model(length=8, scale=0.5).network} if algo == "sdtt" else {}
     for noise in choices("noise"):
         if noise not in noises:
             with pytest.raises(UserError, match=f"process={process}"):
@@ -54,7 +55,7 @@ def test_each_combination_runs_or_is_refused_as_documented(algo, process):
         inputs = model.objective.prepare_batch(
             make_batch([[8], [8]], 8)[0], build_noise(model.config), rngs, 14
         )
-        assert 0 < objective_entries(model, inputs)["loss"].item() < math.inf
+        assert 0 < model.objective.forward(model.network, inputs, **frozen)["loss"].item() < math.inf
         for name in choices("sampling"):
             if name in samplers:
                 (sample,) = sampler(name).generate(model, seed=0)

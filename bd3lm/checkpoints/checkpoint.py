@@ -15,6 +15,7 @@ from bd3lm.data.record import NO_RECORD, TrainingRecord
 from bd3lm.data.tokenizer import Tokenizer
 from bd3lm.diffusion.compatibility import with_all_options
 from bd3lm.errors import UserError
+from bd3lm.models import self_conditioning
 from bd3lm.models.backbones.base import BACKBONES
 from bd3lm.models.config import ModelConfig
 from bd3lm.models.drafters.lora import with_new_adapters
@@ -90,11 +91,15 @@ class Checkpoint:
             model = kind(config, tokenizer, attn_backend, BACKBONES[config.backbone].empty(config))
         if config.drafter and not self.config.drafter:
             weights = with_new_adapters(weights, model)
-        if self.fresh:
+        fresh = self.fresh
+        if config.self_conditioning and not self.config.self_conditioning:
+            fresh += (self_conditioning.PREFIX,)
+        if self.config.self_conditioning and not config.self_conditioning:
+            kept = (name for name in weights if not name.startswith(self_conditioning.PREFIX))
+            weights = LazyTensors.renamed(weights, {name: name for name in kept})
+        if fresh:
             new = {
-                name: x.detach().clone()
-                for name, x in named_weights(model).items()
-                if name.startswith(self.fresh)
+                name: x.detach().clone() for name, x in named_weights(model).items() if name.startswith(fresh)
             }
             weights = LazyTensors.mapped(new) | weights
         if not config.base_is_frozen:

@@ -43,7 +43,7 @@ def all_weights(state: dict[str, Any], path: Path) -> LazyTensors:
 def write_adapter(state: dict[str, Any], folder: Path) -> None:
     """Write the EMA of the adapters.
 
-    MASK's embedding is not in the base model, so it has a file of its own.
+    MASK's embedding and any self-conditioning are not in the base model, so they have a file of their own.
     """
     layers = {name: tensor for name, tensor in state["ema"].items() if name.startswith(_NETWORK)}
     renamed = {
@@ -57,7 +57,7 @@ def write_adapter(state: dict[str, Any], folder: Path) -> None:
     with atomic(folder, own_files=()) as scratch:
         settings.save_pretrained(str(scratch))
         write_tensors(renamed, scratch / "adapter_model.safetensors")
-        write_tensors(
-            {"mask_embedding": state["ema"]["backbone.mask_embedding"]},
-            scratch / "mask_embedding.safetensors",
-        )
+        own = {
+            name.removeprefix("backbone."): state["ema"][name] for name in state["ema"] if name not in layers
+        }
+        write_tensors(own, scratch / "mask_embedding.safetensors")

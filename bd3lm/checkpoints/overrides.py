@@ -23,6 +23,11 @@ SIZES = ("hidden_size", "n_blocks", "n_heads", "cond_dim")
 def _shift_under(algo: str, config: ModelConfig, source: object, learns: bool) -> bool:
     """Return whether the model is shifted under `algo`. It refuses one that the weights cannot serve."""
     trained, asked = OBJECTIVES[config.algo], OBJECTIVES[algo]
+    if asked.refines and config.is_causal:
+        raise UserError(
+            f"algo={algo} would not keep the AR stream of {source}, which has algo={config.algo}. "
+            "Start from a model of algo=bd3lm or mdlm."
+        )
     if asked.clean_causal == config.clean_causal:
         if asked.always_shifted == trained.always_shifted or BACKBONES[config.backbone].pretrained:
             return config.shifted or asked.always_shifted
@@ -41,12 +46,14 @@ class ModelOverrides(Settings):
         "block_size": "block_size",
         "algo": "algo.name",
         "time_conditioning": "algo.time_conditioning",
+        "self_conditioning": "algo.self_conditioning",
         "process": "process.name",
     }
 
     algo: str | None = None
     block_size: Count | None = None
     time_conditioning: AutoFlag | None = None
+    self_conditioning: bool | None = None
     shifted: AutoFlag | None = None
     chat: AutoFlag | None = None
     process: str | None = None
@@ -88,6 +95,12 @@ class ModelOverrides(Settings):
         has_noise = not OBJECTIVES[algo].always_shifted
         return has_noise and not (PROCESSES[process].absorbing or BACKBONES[backbone].pretrained)
 
+    def _self_conditions(self, config: ModelConfig, algo: str) -> bool:
+        """A model keeps its self-conditioning, unless `algo` takes its masks away."""
+        if self.self_conditioning is not None:
+            return self.self_conditioning
+        return config.self_conditioning and not OBJECTIVES[algo].always_shifted
+
     def applied(self, saved: Checkpoint, default_block: int, learns: bool) -> ModelConfig:
         """Return the checkpoint's config with these changes.
 
@@ -114,9 +127,10 @@ class ModelOverrides(Settings):
         if (shifted := self.shift(algo, usual)) != usual and not learns:
             raise UserError(f"model.shifted={str(shifted).lower()} contradicts {source}. Leave it out.")
         own = algo == config.algo or trained.resolve_block_size(default_block, length) == default_block
-        size = OBJECTIVES[algo].resolve_block_size(
-            asked or (config.block_size if own else default_block), length
-        )
+        usual_size = config.block_size if own else default_block
+        if OBJECTIVES[algo].refines:
+            usual_size = length if config.one_block else config.block_size
+        size = OBJECTIVES[algo].resolve_block_size(asked or usual_size, length)
         if asked not in (None, size):
             raise UserError(f"block_size={asked} cannot apply to {source} under algo={algo}. Leave it out.")
         changed = replace(
@@ -125,6 +139,7 @@ class ModelOverrides(Settings):
             algo_options=(config.algo_options if algo == config.algo else {}) | self.algo_options,
             process=process,
             time_conditioning=takes_time,
+            self_conditioning=self._self_conditions(config, algo),
             process_options=(config.process_options if process == config.process else {})
             | self.process_options,
             backbone_options=config.backbone_options | self.backbone_options,
@@ -139,7 +154,8 @@ class ModelOverrides(Settings):
         for name in ("backbone_options", *(() if learns else ("process", "process_options"))):
             if (new := getattr(changed, name)) != (old := getattr(config, name)):
                 raise UserError(f"{name}={new} contradicts {source}, which has {old}. Leave it out.")
-        for name in ("algo", "algo_options", "block_size", "length", "dropout", "process", "process_options"):
+        reported = "algo", "algo_options", "self_conditioning", "block_size", "length", "dropout"
+        for name in (*reported, "process", "process_options"):
             if (new := getattr(changed, name)) != (old := getattr(config, name)):
                 log.info("Using %s=%s; the checkpoint has %s.", name, new, old)
         if guesses := [

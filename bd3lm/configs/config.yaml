@@ -14,7 +14,7 @@ defaults:
 
 mode: train  # train, rl, sample, eval, embed, tradeoff, chat, export, prepare, report
 seed: 1
-checkpoint: null  # A model folder, a run folder, a .ckpt file, a Hub id, or a glob for several.
+checkpoint: null  # A model folder, a run folder, a .ckpt file, a Hub id, or a glob or a list for several.
 resume: null  # A run folder, whose settings are taken.
 block_size: 4
 strategy: auto  # auto, ddp, fsdp
@@ -25,6 +25,7 @@ callbacks: {}  # Add one as +callbacks.<name>._target_=...
 
 algo:
   time_conditioning: auto  # On where the process is not masking.
+  self_conditioning: false  # Give each pass what the pass before it predicted.
 
 model:
   backbone: dit
@@ -101,6 +102,10 @@ eval:
   reward: null  # As rl.reward. It scores answers to the held-out prompts.
   reward_weights: null
   regex: null
+
+tradeoff:
+  samplers: null  # All that can serve the model. Or some of them, as in [confidence,editing].
+  levels: null  # Their thresholds, steps or drafts, in place of the usual few.
 
 embed:
   pooling: mean  # mean, first

@@ -32,6 +32,15 @@ def needs_time(config: ModelConfig) -> str | None:
     return "algo.time_conditioning=true" if config.time_conditioning else None
 
 
+def refuse_self_conditioning(config: ModelConfig, what: str) -> None:
+    """Refuse a method that takes a prediction to depend on the visible tokens alone."""
+    if config.self_conditioning:
+        raise UserError(
+            f"{what} takes a prediction to depend on the visible tokens alone, and this model's depend on "
+            "earlier passes too. For the network without that, set algo.self_conditioning=false."
+        )
+
+
 def with_noise(config: ModelConfig, name: str, options: dict[str, object], has_prompts: bool) -> ModelConfig:
     """Return the config for training with that noise. `has_prompts` says whether the data has prompts."""
     name = build_objective(config).default_noise(has_prompts) if name == "auto" else name

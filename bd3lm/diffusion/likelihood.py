@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bd3lm.data.batch import PackedBatch, Role
 from bd3lm.diffusion.blocks import Blocks
-from bd3lm.diffusion.compatibility import needs_time
+from bd3lm.diffusion.compatibility import needs_time, refuse_self_conditioning
 from bd3lm.diffusion.noise.base import Draw, Noise
 from bd3lm.diffusion.noise.count import MaskCount
 from bd3lm.diffusion.noise.schedules import LogLinear
@@ -275,7 +275,12 @@ class _NearZero(Noise):
 
 
 def nelbo_is_bound(config: ModelConfig) -> bool:
-    """The NELBO can exceed the NLL where a block has several orders, has a time, or ends in EOS fill."""
+    """The NELBO can exceed the NLL where a block has several orders, has a time, or ends in EOS fill.
+
+    It says nothing certain of a self-conditioned sampler, as it scores each pass as if it were the first.
+    """
+    if config.self_conditioning:
+        return False
     filled = config.packing == "documents" and config.block_size > 1
     return config.maskable > 1 or needs_time(config) is not None or filled
 
@@ -298,6 +303,8 @@ class EstimatorSettings(Settings):
     def build(self, config: ModelConfig, order: Order | None = None) -> Estimator:
         """Build the estimator. `path` replays the `order`, and takes the NELBO from `mc`."""
         absorbing = is_absorbing(config)
+        if self.estimator != "mc":
+            refuse_self_conditioning(config, f"eval.estimator={self.estimator}")
         if self.estimator == "path":
             if not absorbing:
                 raise UserError(

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from bd3lm.data.batch import Role
@@ -86,6 +85,7 @@ class NoisedBatch(Inputs):
         all_target_index: where each of those lies in `tokens.flatten()`. `target_index` splits them.
         token_fraction: this micro-batch's text tokens over those of the whole optimiser step.
         n_unmasked: how many of the `n_segments` have no token to predict under this noise.
+        step: the optimiser steps that the run has taken before this batch.
     """
 
     all_targets: Targets
@@ -93,6 +93,7 @@ class NoisedBatch(Inputs):
     token_fraction: float
     n_unmasked: int
     n_segments: int
+    step: int = 0
 
     @property
     def targets(self) -> list[Targets]:
@@ -104,14 +105,38 @@ class NoisedBatch(Inputs):
         """For each stream, where its `targets` lie in `tokens.flatten()`. Padding has -1."""
         return list(self.all_target_index.split(self.outputs_per_stream))
 
+    @property
+    def target_rows(self) -> Tensor:
+        """The row of each of `all_targets`. Padding has row 0."""
+        return self.all_target_index.clamp(min=0) // self.tokens.shape[1]
+
+    def put(self, grid: Tensor, values: Tensor, where: Tensor) -> Tensor:
+        """Copy `grid`, (rows, seq, ...), and put `values` at those of `all_targets` that `where` marks."""
+        flat = grid.flatten(0, 1)
+        flat = torch.cat([flat, flat[:1]])  # The other values, and the padding, go to this spare place.
+        flat[self.all_target_index.where(where, -1)] = values
+        return flat[:-1].view_as(grid)
+
+    def showing(self, tokens: Tensor, where: Tensor) -> Self:
+        """Return a copy in which the network is shown `tokens` at those of `all_targets` that `where` marks.
+
+        A token that is shown in place of a mask is known, so it loses its self-conditioning.
+        """
+        previous = self.previous
+        if previous is not None:
+            revealed = where & (tokens != self.all_targets.noisy)
+            previous = self.put(previous, previous.new_zeros(()), revealed)
+        targets = self.all_targets._replace(noisy=tokens.where(where, self.all_targets.noisy))
+        return replace(
+            self, tokens=self.put(self.tokens, tokens, where), all_targets=targets, previous=previous
+        )
+
     def with_tokens(self, stream: int, tokens: Tensor) -> Self:
         """Return a copy in which the network is shown `tokens`, (n,), at that stream's targets."""
-        flat = F.pad(self.tokens.flatten(), (0, 1))  # The padding is written to a spare place.
-        flat[self.target_index[stream]] = tokens
         noisy = [targets.noisy for targets in self.targets]
-        noisy[stream] = tokens
-        targets = self.all_targets._replace(noisy=torch.cat(noisy))
-        return replace(self, tokens=flat[:-1].view_as(self.tokens), all_targets=targets)
+        marks = [torch.zeros_like(each, dtype=torch.bool) for each in noisy]
+        noisy[stream], marks[stream] = tokens, ~marks[stream]
+        return self.showing(torch.cat(noisy), torch.cat(marks))
 
     @classmethod
     def from_streams(cls, blocks: Blocks, streams: Sequence[Stream], total_tokens: int) -> "NoisedBatch":

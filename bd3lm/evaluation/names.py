@@ -23,6 +23,7 @@ _TITLES = {
     "train_tokens": "Training tokens",
     "train_flops": "Training FLOPs",
     "training.flops_budget": "Budget of FLOPs",
+    "reward_hash": "Code of the reward",
     "data_hash": "Validation data",
     "train_data_hash": "Training data",
     "optim.lr": "Learning rate",
@@ -40,7 +41,14 @@ _UNITS = dict.fromkeys(["val_nelbo", "nelbo", "nll", "val_ar_nll", "ar_nll"], "n
 
 
 def title(name: str, with_unit: bool = False) -> str:
-    for figure in ("val_nelbo", "val_ppl", "val_reward", "nelbo", "ppl"):  # Of a named set, or one reward.
+    for figure in (
+        "val_nelbo",
+        "val_ppl",
+        "val_reward",
+        "reward",
+        "nelbo",
+        "ppl",
+    ):  # Of a named set, or one reward.
         if name.startswith(f"{figure}_") and name not in _TITLES and not name.endswith(("stderr", "start")):
             return f"{title(figure, with_unit)}: {name.removeprefix(f'{figure}_')}"
     words = name.removesuffix(".name").removeprefix("sampling.").replace(".", " ").replace("_", " ")

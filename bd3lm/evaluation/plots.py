@@ -244,15 +244,18 @@ def _hide_crowded_notes(figure: Figure) -> None:
 def samplers_plot(lines: Sequence[dict[str, Any]], x: str, real: dict[str, Any], caption: str) -> Figure:
     """Plot perplexity and entropy against `x`, or entropy and repetition if there was no judge.
 
-    A reward comes first, and takes the place of those last two.
+    A reward comes first, and takes the place of those last two. It has a further panel for each of the first
+    two named sets. MAUVE has one if it was measured.
     """
-    panels, shown = [], ["reward"] if all("reward" in line for line in lines) else []
+    rewards = [key.removesuffix("_stderr") for key in lines[0] if re.fullmatch("reward(_.+)?_stderr", key)]
+    panels, shown = [], [name for name in rewards[:3] if all(name in line for line in lines)]
     shown += ["gen_ppl", "entropy"] if all(line.get("gen_ppl") for line in lines) else []
+    shown += ["mauve"] if all(line.get("mauve") is not None for line in lines) else []
     for name in shown or ["entropy", "repetition"]:
         series = defaultdict(list)
         for line in lines:
             note = "" if line["level"] is None else f"{line['level']:g}"
-            series[line["sampler"]].append(
+            series[": ".join(filter(None, [line.get("checkpoint"), line["sampler"]]))].append(
                 Point(line[x], line[name], line.get(f"{name}_stderr") or 0.0, note)
             )
         panels.append(Panel(title(name, with_unit=True), series, real.get(f"reference_{name}")))

@@ -175,9 +175,7 @@ def report_plots(
     # Seeds are not averaged here: a line of the summary shows its first.
     if compared := {name: group[0] for name, group in named.items() if "samplers" in group[0].metrics}:
         lines = [
-            line | {"sampler": f"{name}: {line['sampler']}".removeprefix(": ")}
-            for name, run in compared.items()
-            for line in run.metrics["samplers"]
+            line | {"checkpoint": name} for name, run in compared.items() for line in run.metrics["samplers"]
         ]
         real = next(iter(compared.values())).metrics
         plots["quality_by_tokens_per_nfe"] = samplers_plot(lines, "tokens_per_nfe", real, "")

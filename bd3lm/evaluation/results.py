@@ -19,6 +19,7 @@ _DECIDED = {
     "noise.name": "noise",
     "algo.name": "algo",
     "algo.time_conditioning": "time_conditioning",
+    "algo.self_conditioning": "self_conditioning",
     "process.name": "process",
     "model.backbone": "backbone",
     "block_size": "block_size",

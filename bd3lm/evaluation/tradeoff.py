@@ -5,7 +5,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 
@@ -17,10 +17,36 @@ from bd3lm.samplers.engine import Engine
 from bd3lm.samplers.outputs import Sample, to_sample
 from bd3lm.samplers.params import SamplerSettings
 from bd3lm.samplers.requests import Request
+from bd3lm.samplers.rules.editing import can_edit
 from bd3lm.samplers.sampler import make_sequences
+from bd3lm.settings import Settings
 
 if TYPE_CHECKING:
     from bd3lm.model import Model
+
+
+SamplerName = Literal[
+    "ar", "drafter", "self_speculative", "first-hitting", "ancestral", "speculative", "remasking", "ordered",
+    "confidence", "editing", "entropy_bounded",
+]  # fmt: skip
+
+
+class TradeoffSettings(Settings):
+    section = "tradeoff"
+
+    samplers: SamplerName | list[SamplerName] | None = None
+    levels: list[int | float] | None = None
+
+    def model_post_init(self, context: Any) -> None:
+        if self.levels and not self.samplers:
+            raise UserError("tradeoff.levels mean another thing to each rule. Name one in tradeoff.samplers.")
+
+    @property
+    def names(self) -> list[SamplerName]:
+        return [self.samplers] if isinstance(self.samplers, str) else self.samplers or []
+
+
+_ALL = TradeoffSettings()
 
 
 class Entry(NamedTuple):
@@ -62,20 +88,34 @@ def _sweeps(config: ModelConfig) -> Iterator[tuple[str, dict[str, Any], str, Seq
     for order in ("leftmost", "top_probability", "margin"):
         yield f"ordered, {order}", {"reveal": "ordered", "order": order}, "", [None]
     yield "confidence", {"reveal": "confidence"}, "confidence_threshold", [0.9, 0.3, 0.03]
+    if can_edit(config):
+        yield "editing", {"reveal": "editing"}, "confidence_threshold", [0.9, 0.3, 0.03]
     yield "entropy_bounded", {"reveal": "entropy_bounded"}, "entropy_budget", [0.5, 3.0, 6.0]
 
 
-def entries(base: SamplerSettings, config: ModelConfig, device: torch.device) -> list[Entry]:
-    """List the package's rules that can serve this model, with `base`'s filters and stops."""
-    found, own = [], dict(base.parts()[1])
+def entries(
+    base: SamplerSettings, config: ModelConfig, device: torch.device, asked: TradeoffSettings = _ALL
+) -> list[Entry]:
+    """List the package's rules that can serve this model, with `base`'s filters and stops.
+
+    A rule that `asked` names has `base`'s options too, if it is `base`'s rule.
+    """
+    found = []
     for name, settings, option, levels in _sweeps(config):
-        for level in levels:
+        if asked.names and name.partition(",")[0] not in asked.names:
+            continue
+        keeps_options = asked.names and settings["reveal"] == base.reveal
+        own = dict(base.parts()[1]) | (base.options if keeps_options else {})
+        for level in asked.levels if option and asked.levels else levels:
             values = settings | ({option: level} if option else {})
             options = {key: values.pop(key) for key in values.keys() - SamplerSettings.model_fields.keys()}
             sampling = base.model_copy(update={"first_hitting": True, "options": own | options} | values)
+            sampling.parts()  # A level that the rule does not take is a mistake.
             with contextlib.suppress(UserError):
                 sampling.rule_for(config, device)
                 found.append(Entry(name, level, sampling))
+    if asked.names and not found:
+        raise UserError(f"None of tradeoff.samplers={asked.samplers} can serve this model.")
     return found
 
 

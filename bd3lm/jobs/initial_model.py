@@ -83,8 +83,10 @@ class Packing(Settings):
     parse_special: bool | None = None
 
     def applied(self, config: ModelConfig, tokenizer: Tokenizer | None, has_prompts: bool) -> ModelConfig:
+        objective = OBJECTIVES[config.algo]
+        usual = config.packing if objective.refines else objective.default_packing
         automatic = {
-            "packing": "documents" if has_prompts else OBJECTIVES[config.algo].default_packing,
+            "packing": "documents" if has_prompts else usual,
             "row_specials": tokenizer is not None and tokenizer.bos_id != tokenizer.eos_id,
         }
         changes: dict[str, Any] = {k: automatic[k] if v == "auto" else v for k, v in self if v is not None}
@@ -271,6 +273,8 @@ def _new(settings: ModelOverrides, **facts: Any) -> ModelConfig:
     if missing := [name for name in ("length", "block_size", "algo", *SIZES[:3]) if values.get(name) is None]:
         raise UserError(f"A new model needs {settings.key(missing[0])}.")
     objective = OBJECTIVES[values["algo"]]
+    if objective.refines:
+        raise UserError(f"algo={values['algo']} trains on from a diffusion model. Name one with checkpoint=.")
     values["block_size"] = objective.resolve_block_size(values["block_size"], values["length"])
     usual = objective.always_shifted or (facts.get("shifted", False) and not objective.clean_causal)
     values["shifted"] = settings.shift(values["algo"], usual)
@@ -290,6 +294,7 @@ def _new_drafter(name: str, settings: ModelOverrides, explicit: ModelOverrides) 
     target = targets.find_target(name)
     explicit.refuse_contradictions(vars(target.config), name, *SIZES[:3])
     values = {key: getattr(settings, key) for key in ("algo", "algo_options", "length", "dropout", "process")}
+    values["self_conditioning"] = bool(settings.self_conditioning)
     values |= {"chat": settings.chat} if isinstance(settings.chat, bool) else {}
     options = BACKBONES.options("drafter", settings.backbone_options)
     config = targets.drafter_config(target, options.drafter, settings.block_size or 0, **values)

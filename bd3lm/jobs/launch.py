@@ -18,6 +18,7 @@ import threading
 import time
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 
 from bd3lm.errors import STOP_SIGNALS, Diverged, Interrupted, UnknownSetting, UserError, not_one_of
 from bd3lm.evaluation.runs import TRAINING_MODES
@@ -68,9 +69,17 @@ def _launch(job: Job) -> None:
             failures.append(f"{each.config['checkpoint']}: {error}")
     if failures:
         raise UserError(f"{len(failures)} of {len(jobs)} checkpoints failed. {failures[0]}")
+    # A mode that has a `compare` joins the results of several checkpoints.
+    if leads and len(jobs) > 1 and (compare := getattr(_module_of(job), "compare", None)):
+        with show_logs(logging.INFO):
+            compare(job.folder, jobs)
     if leads:
         here = job.folder.is_relative_to(Path.cwd())
         say(f"Run folder: {job.folder.relative_to(Path.cwd()) if here else job.folder}", "bold")
+
+
+def _module_of(job: Job) -> ModuleType:
+    return importlib.import_module(f"bd3lm.modes.{job.mode}")
 
 
 def _lead(job: Job) -> None:
@@ -94,7 +103,7 @@ def _run(job: Job) -> None:
     take_data_of_run(job)
     try:
         with explaining_shortage(f"Lower {_SIZES.get(job.mode, 'model.length')}."):
-            importlib.import_module(f"bd3lm.modes.{job.mode}").main(job)
+            _module_of(job).main(job)
     except UnknownSetting as error:
         raise UserError(f"{error}{keys.hint(error.key)}") from None
 

@@ -19,7 +19,7 @@ _RESULTS = (
     *("report.html", "report.csv", "summary.csv", "summary.tex", "export/model.safetensors"),
 )
 _SECTIONS = {"eval": ("then", "eval"), "sample": ("then", "sampling", "eval"), "embed": ("then", "embed")}
-_SECTIONS["tradeoff"] = _SECTIONS["sample"]
+_SECTIONS["tradeoff"] = (*_SECTIONS["sample"], "tradeoff")
 
 
 def _spare_users_files(folder: Path, config: Mapping[str, Any], is_run: bool) -> None:

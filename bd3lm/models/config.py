@@ -62,6 +62,7 @@ class ModelConfig:
         drafter: the adapters of `model.lora.noisy_only`.
         target, draft_block: under `model=drafter`, the frozen model and the drafter's block size. The other
             fields describe the target, which is an AR model.
+        self_conditioning: each pass over a block is given what the pass before it predicted.
         prompt_dropout: the share of prompts that training replaced with masks.
         chat: whether prompts go through the chat template.
         parse_special: whether the spelling of a special token in a text is that token.
@@ -93,6 +94,7 @@ class ModelConfig:
     target: Target | None = None
     draft_block: Natural = 0
     time_conditioning: bool = False
+    self_conditioning: bool = False
     process: str = "masked"
     process_options: dict[str, Any] = field(default_factory=dict)
     noise: str = "count"
@@ -115,6 +117,11 @@ class ModelConfig:
             raise UserError("A shifted model's blocks must count from the start of the text.")
         if self.time_conditioning and not self.has_noise:
             raise UserError(f"algo={self.algo} has no time: set algo.time_conditioning=false.")
+        if self.self_conditioning and (not self.has_noise or self.base_is_frozen):
+            raise UserError(
+                "An AR model and a drafter predict each token once, so they have no previous pass to learn "
+                "from: set algo.self_conditioning=false."
+            )
 
     @property
     def pad_token(self) -> int:
@@ -173,7 +180,8 @@ class ModelConfig:
         frozen = self.drafter or self.target
         length = frozen.context if frozen else self.length
         parts: dict[str, Any] = {"algo": "ar", "algo_options": {}, "process": "masked", "process_options": {}}
-        return replace(self, block_size=1, shifted=True, length=length, time_conditioning=False, **parts)
+        parts |= {"time_conditioning": False, "self_conditioning": False}
+        return replace(self, block_size=1, shifted=True, length=length, **parts)
 
     @property
     def streams(self) -> tuple[int, ...]:

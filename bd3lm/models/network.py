@@ -1,6 +1,7 @@
 """The network. Training, scoring, embedding and decoding all call it."""
 
 import contextlib
+import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -30,6 +31,8 @@ class Inputs:
         output_index: (n,) the positions to return, in the flattened (rows, n_outputs). None means all.
         outputs_per_stream: how many of the `output_index` each stream has. None makes them one group.
         n_padded: how many of the `output_index` are only padding.
+        previous: (rows, seq, hidden size) for self-conditioning: each unknown token's `expected_embedding`
+            under the previous pass, and zeros elsewhere.
     """
 
     tokens: Tensor
@@ -40,6 +43,7 @@ class Inputs:
     output_index: Tensor | None = None
     outputs_per_stream: list[int] | None = None
     n_padded: int = 0
+    previous: Tensor | None = None
 
 
 class Output(NamedTuple):
@@ -69,6 +73,14 @@ class Network(nn.Module):
         self.config, self.backbone = config, backbone
         self.attn_backend: str = checked("model.attn_backend", attn_backend, Backend)
         self.compiled = self.decodes_only = False
+        if config.self_conditioning and not (
+            hasattr(backbone, "self_conditioning")
+            and "previous" in inspect.signature(backbone.forward).parameters
+        ):
+            raise UserError(
+                f"model.backbone={config.backbone} does not take a previous pass: "
+                "set algo.self_conditioning=false."
+            )
 
     @property
     def head(self) -> Head:
@@ -85,6 +97,16 @@ class Network(nn.Module):
         kind = self.device.type
         autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
         return torch.get_autocast_dtype(kind) if autocast else next(self.parameters()).dtype
+
+    def as_frozen(self) -> "Network":
+        """Make it a teacher. It ignores a batch's `previous`, which is the student's prediction."""
+        self.config = replace(self.config, self_conditioning=False)
+        return self.requires_grad_(False).eval()
+
+    def expected_embedding(self, logits: Tensor) -> Tensor:
+        """Map (..., vocabulary) to the mean of the tokens' embeddings under that prediction."""
+        table = self.backbone.embedding_table.detach()
+        return (logits.softmax(-1)[..., : len(table)].to(table.dtype) @ table).to(table.dtype)
 
     def backend_for(self, task: Task, pattern: str) -> str:
         head_dim = self.backbone.head_dim
@@ -117,6 +139,8 @@ class Network(nn.Module):
             assert batch.layout is not None
             plan = self.plan(batch.layout, None if layers else batch.n_outputs)
         mask_rate = batch.mask_rate if self.config.takes_mask_rate else None
+        if self.config.self_conditioning and batch.previous is not None:
+            inputs["previous"] = batch.previous
         # The last layer computes only the positions that are used, unless it is compiled or recorded.
         selects_afterwards = self.compiled or bool(layers)
         arguments = batch.tokens, batch.positions, plan, mask_rate, cache
@@ -144,7 +168,11 @@ class Network(nn.Module):
             pairs=visible_pairs(layout, seq) if layout else 0,
             learns=output.hidden[0].requires_grad,
         )
-        return self.backbone.flops(size)
+        total = self.backbone.flops(size)
+        if self.config.self_conditioning and batch.previous is not None:
+            total += size.products(self.backbone.self_conditioning, size.tokens)
+            total += 2 * size.outputs * self.backbone.embedding_table.numel()  # The expected embeddings.
+        return total
 
 
 @contextlib.contextmanager

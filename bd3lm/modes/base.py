@@ -126,7 +126,7 @@ class Mode(ABC):
     def provenance(self, initial: InitialModel) -> dict[str, Any]:
         assert initial.tokenizer is not None
         shaping = ["algo", "process", "backbone", "block_size", "length", "packing"]
-        shaping += ["time_conditioning", "dropout"]
+        shaping += ["time_conditioning", "self_conditioning", "dropout"]
         if initial.config.packing == "wrap":
             shaping += ["separator", "row_specials"]
         return {

@@ -132,6 +132,8 @@ class EvalMode(Mode):
         say(f"  {'seen_in_training':<{width}}{'unknown' if seen is None else seen:>12}")
         if config.packing == "documents" and not (filled or objective.learns_length):
             say("These figures are conditional on each document's length.")
+        if config.self_conditioning:
+            say("The likelihoods are the network's without self-conditioning, and so not its sampler's.")
 
 
 def _sampler_of(sampling: SamplerSettings, config: ModelConfig, prefix: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from bd3lm.data.sources import DataSettings
-from bd3lm.diffusion.compatibility import needs_time
+from bd3lm.diffusion.compatibility import needs_time, refuse_self_conditioning
 from bd3lm.diffusion.objectives.grpo import GRPO, GRPOSettings
 from bd3lm.errors import UserError
 from bd3lm.evaluation.tasks import prompt_splits
@@ -96,6 +96,7 @@ class RLMode(TrainMode):
             raise UserError(
                 "At sampling.temperature=0 a group's rollouts do not differ, so nothing is learned."
             )
+        refuse_self_conditioning(config, "mode=rl")
         rule = sampling.rule_for(config, self.device)
         if config.is_causal and config.has_noise and not rule.causal:
             raise UserError("mode=rl trains a joint model's AR stream: use sampling=ar or self_speculative.")

@@ -1,5 +1,7 @@
 """`mode=tradeoff`: draws the quality of every sampler against its tokens a pass, and against time."""
 
+import logging
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,9 +15,12 @@ from bd3lm.jobs.job import Job
 from bd3lm.models.fast.timing import machine
 from bd3lm.modes.sample import SampleMode
 from bd3lm.modes.task_accuracy import TaskAccuracy
+from bd3lm.samplers.params import SamplerSettings
 from bd3lm.samplers.requests import make_requests
-from bd3lm.storage import atomic, write_jsonl, write_metrics, write_text
+from bd3lm.storage import atomic, read_json, write_jsonl, write_metrics, write_text
 from bd3lm.terminal import progress_bar, say
+
+log = logging.getLogger(__name__)
 
 _COLUMNS = (
     "tokens_per_nfe",
@@ -34,6 +39,7 @@ class TradeoffMode(SampleMode):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
+        self.asked = job.read(tradeoff.TradeoffSettings)
         self.task_accuracy = TaskAccuracy.read(job, self.device, self.dtype)
         if self.task_accuracy:
             self.read_data(job)
@@ -42,7 +48,15 @@ class TradeoffMode(SampleMode):
         if ranks.world_size() > 1:
             raise UserError("mode=tradeoff times one device: set trainer.devices=1.")
         unused = self.task_accuracy.check(initial) if self.task_accuracy else super().check(initial)
+        self._entries(self.task_accuracy.sampling(initial) if self.task_accuracy else self.sampling, initial)
         return unused | {"sampling.replay": "mode=tradeoff writes no replay"}
+
+    def _entries(self, base: SamplerSettings, initial: InitialModel) -> list[tradeoff.Entry]:
+        entries = tradeoff.entries(base, initial.config, self.device, self.asked)
+        is_swept = self.asked.names and any(entry.sampling.reveal == base.reveal for entry in entries)
+        if not entries or (self.rule_is_chosen and not is_swept and base.reveal not in self.asked.names):
+            entries.append(tradeoff.Entry(f"{base.reveal}, as set", None, base))
+        return entries
 
     def run(self, initial: InitialModel, folder: Path) -> None:
         model, base = self.load(initial).optimize_for_decoding(), self.sampling
@@ -58,9 +72,7 @@ class TradeoffMode(SampleMode):
         else:
             requests = make_requests(base, model.config, model.tokenizer, self.prompts)
             about_prompts = self.seen_prompts(initial)
-        entries = tradeoff.entries(base, model.config, self.device)
-        if self.rule_is_chosen or not entries:
-            entries.append(tradeoff.Entry(f"{base.reveal}, as set", None, base))
+        entries = self._entries(base, initial)
         with progress_bar(True) as bar:
             task = bar.add_task("Sampling", total=len(entries) * base.num_samples * len(requests), note="")
             samplings = [entry.sampling for entry in entries]
@@ -87,24 +99,44 @@ class TradeoffMode(SampleMode):
             )
             say(f"{entry.name:<30}{'' if entry.level is None else entry.level:>5}  {shown}")
         record = {"machine": machine(self.device), "batch": base.batch_size, "judge": self.judge}
-        record |= about_prompts
+        record |= about_prompts | ({"data_hash": held_out.fingerprint()} if held_out else {})
         if judge and held_out:
             record |= judge.of_real_text(model.tokenizer, results[0][0], held_out)
         write_metrics(folder, {"samplers": lines} | record | self.lineage(initial) | self.provenance(initial))
-        header = list(dict.fromkeys(key for line in lines for key in line))
-        write_text(
-            folder / "tradeoff.csv", tables.as_csv([header, *(map(line.get, header) for line in lines)])
-        )
         write_jsonl(folder / "samples.jsonl", texts)
-        captions = {
-            "tokens_per_nfe": ("± one standard error" if judge or accuracy else ""),
-            "tokens_per_second": "Batch {batch} on {machine}",
-        }
-        for x, caption in captions.items():
-            figure = samplers_plot(lines, x, record, caption.format(**record))
-            for kind in ("pdf", "png"):
-                with atomic(folder / f"quality_by_{x}.{kind}") as scratch:
-                    scratch.write_bytes(image(figure, kind))
+        _write_table_and_plots(folder, lines, record)
+
+
+def _write_table_and_plots(folder: Path, lines: Sequence[dict[str, Any]], record: dict[str, Any]) -> None:
+    header = list(dict.fromkeys(key for line in lines for key in line))
+    write_text(folder / "tradeoff.csv", tables.as_csv([header, *(map(line.get, header) for line in lines)]))
+    has_errors = any(key.endswith("_stderr") for key in header)
+    captions = {
+        "tokens_per_nfe": "± one standard error" if has_errors else "",
+        "tokens_per_second": f"Batch {record['batch']} on {record['machine']}",
+    }
+    for x, caption in captions.items():
+        figure = samplers_plot(lines, x, record, caption)
+        for kind in ("pdf", "png"):
+            with atomic(folder / f"quality_by_{x}.{kind}") as scratch:
+                scratch.write_bytes(image(figure, kind))
+
+
+def compare(folder: Path, jobs: Sequence[Job]) -> None:
+    """Put the results of several checkpoints, which lie under `folder`, into one table and one plot."""
+    if (table := folder / "tradeoff.csv").exists() and not table.read_bytes().startswith(
+        b"checkpoint,sampler"
+    ):
+        raise UserError(
+            f"The comparison would replace {table}. Each checkpoint's results are in its subfolder."
+        )
+    results = {str(job.folder.relative_to(folder)): read_json(job.folder / "metrics.json") for job in jobs}
+    if len({result["tokenizer_hash"] for result in results.values()}) > 1:
+        log.warning("These checkpoints have different tokenizers, so their tokens a pass do not compare.")
+    if len({result.get("data_hash") for result in results.values()}) > 1:
+        log.warning("These checkpoints were scored on different held-out data. Name one set with data.valid.")
+    lines = [{"checkpoint": name} | line for name, result in results.items() for line in result["samplers"]]
+    _write_table_and_plots(folder, lines, next(iter(results.values())))
 
 
 main = TradeoffMode.main

@@ -13,6 +13,7 @@ from torch import Tensor
 from bd3lm.errors import NOT_FINITE, Diverged, UserError
 from bd3lm.models.head import with_mask_column
 from bd3lm.samplers.filters import draw, likeliest
+from bd3lm.samplers.previous_pass import PreviousPass
 
 if TYPE_CHECKING:
     from bd3lm.samplers.engine import Engine
@@ -62,6 +63,7 @@ class Block:
         filters = {request.token_filter for request in requests}
         self.token_filter = filters.pop() if len(filters) == 1 else None
         self._has_processors = any(sequence.processors for sequence in self.sequences)
+        self._previous = PreviousPass(engine, *tokens.shape) if self.config.self_conditioning else None
         self._in_template: Tensor | None = None
         if any(request.template for request in requests):
             ends = [s.request.length - s.block_start if s.request.template else 0 for s in self.sequences]
@@ -111,7 +113,17 @@ class Block:
             active = (self.tokens == self.mask_id).any(1).cpu().numpy()
         rate = (self.tokens == self.mask_id).float().mean(1) if rate is None else rate.float()
         with self._counting(active):
-            logits = self._ban_special_tokens(self._engine.denoiser.predict(tokens, wanted, rate), wanted)
+            if self._previous is None or not tokens.shape[1]:
+                logits = self._engine.denoiser.predict(tokens, wanted, rate)
+            elif tokens.shape == self.tokens.shape:
+                logits = self._previous.predict(
+                    tokens, wanted, rate, self.send(self.masked), self.send(active)
+                )
+            else:
+                raise UserError(
+                    "Under algo.self_conditioning, a pass cannot run copies of a block side by side."
+                )
+        logits = self._ban_special_tokens(logits, wanted)
         if not self._has_processors:
             return logits
         logits, size = with_mask_column(logits, self.mask_id).clone(), self.masked.shape[1]
@@ -161,7 +173,8 @@ class Block:
         """
         width, graphs = reveal_step.shape[1], self._engine.graph_runner
         reveal_step, uniform = np.where(self.masked[:, :width], reveal_step, -1), self.uniform(width)
-        if graphs and self.token_filter and self._in_template is None and not self._has_processors:
+        is_plain = self._in_template is None and not self._has_processors and self._previous is None
+        if graphs and self.token_filter and is_plain:
             # On a GPU, the loop below runs as one CUDA graph.
             yield from graphs.unmask_in_order(self, reveal_step, uniform, rates, noisy)
             return

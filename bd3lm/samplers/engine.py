@@ -50,6 +50,7 @@ class Engine:
     Attributes:
         running: the sequences in the batch. Each one's place in this list is its slot in the KV cache.
         config: the model's, or `config.causal()` under a rule that draws from the AR stream.
+        runners: the model runners inside the denoiser.
         nfe: (batch size,) the forward passes of each slot in this step. The model runners add to it.
     """
 
@@ -82,15 +83,15 @@ class Engine:
     def _build_denoiser(self) -> None:
         """Wrap the model runner in the user's denoiser, and that in guidance, where they are asked for."""
         settings = self.settings
-        self._runners: list[ModelRunner] = []
+        self.runners: list[ModelRunner] = []
         self._built_for = self._weights_kind()
         vars(self).pop("banned_in_gaps", None)  # It is on the model's device.
         self.device = self.model.device
 
         def runner() -> Denoiser:
             kind = GraphRunner if settings.uses_graphs(self.config, self.device) else ModelRunner
-            self._runners.append(kind(self.model.network, settings, self.rule, self.nfe))
-            return self._runners[-1]
+            self.runners.append(kind(self.model.network, settings, self.rule, self.nfe))
+            return self.runners[-1]
 
         build = runner
         if settings.denoiser is not None:
@@ -139,6 +140,7 @@ class Engine:
         model = self.model
         warn_if_gaps_miss_later_text([request for request in requests if request.template], self.config)
         warn_of_lost_characters(requests, model.tokenizer)
+        self.rule.warn_about(model.config)
         model.objective.warn_before_sampling(model.tokenizer, not self.config.has_noise)
         if self.settings.guidance != 1 and not any(request.prompt for request in requests):
             log.warning("sampling.guidance will have no effect but on the speed: there is no prompt.")
@@ -169,7 +171,7 @@ class Engine:
                 with torch.autocast(*self.autocast):
                     self._build_denoiser()
             self._modules = list(self.model.modules())
-            for runner in self._runners:
+            for runner in self.runners:
                 runner.refresh()
         events, training = self._decode_block(), [module for module in self._modules if module.training]
         while True:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bd3lm.data.batch import PackedBatch
@@ -55,6 +56,12 @@ class DecodeInputs(NamedTuple):
 
     def join(self, tokens: Tensor) -> Tensor:
         return torch.cat([self.pending, tokens], 1).gather(1, self.order) if self.pending.shape[1] else tokens
+
+    def join_previous(self, previous: Tensor | None) -> Tensor | None:
+        """As `join`, for (rows, width, hidden size). A pending token gets zeros."""
+        if previous is None or not self.pending.shape[1]:
+            return previous
+        return F.pad(previous, (0, 0, self.pending.shape[1], 0)).take_along_dim(self.order[..., None], 1)
 
     def columns(self, wanted: Any) -> Any:
         """Map columns of the new tokens to columns of the pass. -1 is the last pending token."""
@@ -118,7 +125,12 @@ class ForwardPass:
         )
 
     def logits(
-        self, metadata: AttentionMetadata, tokens: Tensor, wanted: Tensor, rate: Tensor | None
+        self,
+        metadata: AttentionMetadata,
+        tokens: Tensor,
+        wanted: Tensor,
+        rate: Tensor | None,
+        previous: Tensor | None = None,
     ) -> Tensor:
         """Return (rows, n, vocabulary) at the columns `wanted`."""
         batch = Inputs(
@@ -126,6 +138,7 @@ class ForwardPass:
             positions=metadata.positions,
             mask_rate=None if rate is None else rate[:, None].float() * metadata.is_noisy,
             output_index=(wanted + metadata.row_starts).flatten(),
+            previous=previous,
         )
         hidden = self.network(batch, plan=metadata.plan, cache=metadata.cache, **self.inputs).hidden[0]
         return (self.network.head.logits(hidden) if self.applies_head else hidden).unflatten(0, wanted.shape)
@@ -134,7 +147,8 @@ class ForwardPass:
 class ModelRunner(Denoiser):
     """Owns a KV cache. A finished block enters it with the next block's first pass, not in one of its own.
 
-    Each pass is added to `nfe`, which has an entry for each batch slot.
+    Each pass is added to `nfe`, which has an entry for each batch slot. Under self-conditioning, the block
+    sets `previous`, (rows, block size, hidden size), for the time of a pass.
     """
 
     def __init__(self, network: Network, settings: EngineSettings, rule: RevealRule, nfe: np.ndarray) -> None:
@@ -153,6 +167,7 @@ class ModelRunner(Denoiser):
             config.block_size, config.draft_block
         )
         self._takes_rate = config.has_noise and network.config.takes_mask_rate
+        self.previous: Tensor | None = None
         self._texts: list[list[int]] = [[] for _ in nfe]  # Each slot's committed tokens.
         self._n_cached = [0] * len(nfe)
         self._drafts: list[list[int]] = [[] for _ in nfe]  # Cached after the text, until `commit`.
@@ -311,7 +326,9 @@ class ModelRunner(Denoiser):
                 forward.metadata(layout, key_columns, inputs, on_host.order.shape[1]),
             )
         inputs, metadata = self._prepared[key]
-        return forward.logits(metadata, inputs.join(tokens), inputs.columns(wanted), rate)
+        return forward.logits(
+            metadata, inputs.join(tokens), inputs.columns(wanted), rate, inputs.join_previous(self.previous)
+        )
 
     def _inputs(self, width: int, n_clean: int) -> DecodeInputs:
         rows, most = self._pending.shape

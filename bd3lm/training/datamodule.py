@@ -122,9 +122,9 @@ class StepDataset(Dataset[StepBatch]):
             rngs = [np.random.default_rng([self.seed, _NOISE, step, position]) for position in positions]
             if config.prompt_dropout:
                 batch = batch.without_prompts(config.prompt_dropout, config.mask_id, rngs)
-            micro_batches.append(
-                objective.prepare_batch(batch, noise, rngs, tokens, [quantiles[p] for p in positions])
-            )
+            noised = objective.prepare_batch(batch, noise, rngs, tokens, [quantiles[p] for p in positions])
+            noised.step = step
+            micro_batches.append(noised)
         by_part = {
             name: sum(int(dataset.counts[row]) for row in rows if row in own)
             for name, own in dataset.parts.items()

@@ -166,7 +166,7 @@ class TrainingRun:
 
         def load(checkpoint: str | os.PathLike[str] | None = None) -> Network:
             if checkpoint is None:
-                return task.start().requires_grad_(False).eval().network
+                return task.start().network.as_frozen()
             identity.setdefault("frozen_paths", []).append(os.fspath(checkpoint))
             return load_frozen(model, checkpoint, self.device)
 

@@ -39,6 +39,7 @@ from bd3lm.training.datamodule import PackedDataModule, StepBatch
 from bd3lm.training.ema import EMAModel
 from bd3lm.training.gathering import gathered
 from bd3lm.training.optimizer_setup import OptimizerSettings, OptimizerState
+from bd3lm.training.renewal import Renewal
 
 MONITORABLE = "val_nelbo", "val_ar_nll", "val_reward", "val_acceptance_length"  # Callbacks see these.
 _DROPOUT = 4  # Part of the seed, so that each use of randomness has its own generator.
@@ -145,6 +146,7 @@ class DiffusionModule(lightning.LightningModule):
 
     def training_step(self, batch: StepBatch) -> dict[str, Tensor]:
         self.loss.objective = self.data.steps.stage_at(batch.step).objective
+        self._renewal.renew(self.loss.objective.renewed_at(batch.step))
         self._tokens.update({f"train_tokens_{name}": n for name, n in batch.tokens_by_part.items()})
         self._tokens["train_tokens"] += batch.tokens
         return self._update(batch, self.optimizers().step)  # type: ignore[union-attr]
@@ -226,8 +228,10 @@ class DiffusionModule(lightning.LightningModule):
         if self.settings.ema:  # With a decay of 0, `ema` stays the live weights.
             self.ema = {name: parameter.detach().clone() for name, parameter in self.trained.items()}
         self._optimizer_state = OptimizerState(self.optimizer, self.trained)
+        self._renewal = Renewal(self.model, self.trained, self.lora, self.loss.frozen)
         if self._resume:
             self._optimizer_state.restore(self._resume)
+            self._renewal.restore(self._resume.get("renewed", {}))
             if self.settings.ema:
                 for name, average in self.ema.items():
                     average.copy_(placed_like(self._resume["ema"][name], average))
@@ -311,7 +315,8 @@ class DiffusionModule(lightning.LightningModule):
 
     def checkpoint_tensors(self) -> dict[str, Any]:
         """Return a checkpoint's weights and optimiser, as this rank has them."""
-        return {"state_dict": named_weights(self.model), "ema": self.ema, **self._optimizer_state.save()}
+        tensors = {"state_dict": named_weights(self.model), "ema": self.ema, **self._optimizer_state.save()}
+        return tensors | ({"renewed": self._renewal.snapshots} if self._renewal.snapshots else {})
 
     def checkpoint_metadata(self) -> dict[str, Any]:
         """Return the rest of a checkpoint."""

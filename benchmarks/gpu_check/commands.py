@@ -48,6 +48,13 @@ MODELS = {
     "dit-uniform": (f"{DIT} process=uniform algo.time_conditioning=true", STEPS),
     "dit-hybrid": (f"{DIT} process=hybrid algo=mdlm", STEPS),
     "dit-complementary": (f"{DIT} noise=complementary algo=mdlm", {}),
+    "dit-self-conditioned": (
+        f"{DIT} algo.self_conditioning=true",
+        {name: DIFFUSION[name] for name in ("first-hitting", "confidence")},
+    ),
+    "dit-certainty": ("{start} algo=certainty", {}),
+    "dit-self-correcting": ("{start} algo=self_correcting", {"editing": "sampling.temperature=1.0"}),
+    "dit-sdtt": ("{start} algo=sdtt algo.student_steps=1 algo.round_length=6", {}),
     "llama-bd3lm": (f"{LLAMA} training.activation_checkpointing=true", DIFFUSION),
     "llama-mdlm": (
         f"{LLAMA} algo=mdlm model.shifted=false",
@@ -123,7 +130,8 @@ class Commands:
         Tokenizer.load("bytes").save(scratch / "llama")
 
     def _run(self, *parts: str, callbacks: Sequence[Any] = ()) -> Any:
-        words = " ".join(parts).replace("{scratch}", str(self.scratch)).split()
+        line = " ".join(parts).replace("{scratch}", str(self.scratch))
+        words = [self.checkpoint("dit-bd3lm") if word == "{start}" else word for word in line.split()]
         folders = f"hydra.run.dir={self.scratch}/{next(self.folders)}", f"data.cache_dir={self.scratch}/cache"
         with contextlib.redirect_stdout(io.StringIO()):
             return bd3lm.run(*words, *folders[: 1 + ("mode=sample" not in words)], callbacks=callbacks)

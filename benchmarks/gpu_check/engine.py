@@ -19,6 +19,7 @@ DIFFUSION_RULES: dict[str, dict[str, Any]] = {
     "ancestral": {"first_hitting": False, "num_steps": 4},
     "speculative": {"reveal": "speculative"},
     "confidence": {"reveal": "confidence"},
+    "editing": {"reveal": "editing"},
     "entropy_bounded": {"reveal": "entropy_bounded"},
     "remasking": {"reveal": "remasking", "num_steps": 8},
     "ordered": {"reveal": "ordered", "order": "margin"},

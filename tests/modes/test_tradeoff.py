@@ -6,6 +6,7 @@ import torch
 
 import bd3lm
 from bd3lm.evaluation import tradeoff
+from bd3lm.modes import tradeoff as tradeoff_mode
 from tests.helpers import joint_model, make_model, save_transformer
 
 
@@ -41,7 +42,7 @@ def test_tradeoff_gives_each_samplers_own_figures_and_two_plots(run, corpus):
         (
             lambda: make_model("mdlm", time_conditioning=True),
             {"first-hitting", "ancestral", "confidence", "entropy_bounded", "remasking"}
-            | {"ordered, leftmost", "ordered, margin"},
+            | {"ordered, leftmost", "ordered, top_probability", "ordered, margin"},
         ),
         (lambda: make_model(process="hybrid", noise="loglinear"), {"ancestral"}),
     ],
@@ -49,3 +50,38 @@ def test_tradeoff_gives_each_samplers_own_figures_and_two_plots(run, corpus):
 def test_tradeoff_takes_the_rules_that_can_serve_a_model(model, names):
     found = tradeoff.entries(bd3lm.BD3LMSampler().settings, model().config, torch.device("cpu"))
     assert {entry.name for entry in found} == names
+
+
+def test_several_checkpoints_share_one_table_and_one_plot(run, main, monkeypatch):
+    make_model(scale=2.0).save("runs/plain")
+    make_model("self_correcting", scale=3.0).save("other/mending")
+    figures, draw = [], tradeoff_mode.samplers_plot
+    monkeypatch.setattr(tradeoff_mode, "samplers_plot", lambda *x: figures.append(draw(*x)) or figures[-1])
+    chosen = "tradeoff.samplers=[confidence,editing]", "tradeoff.levels=[0.2,0.6]"
+    edits = "sampling=editing", "sampling.edit_threshold=0.1"
+    main("mode=tradeoff", "checkpoint=[runs/pl*,other/mending]", *chosen, *edits, "hydra.run.dir=both")
+    lines = list(csv.DictReader(Path("both/tradeoff.csv").read_text().splitlines()))
+    series = ["runs_plain: confidence", "other_mending: confidence", "other_mending: editing"]
+    assert [(f"{x['checkpoint']}: {x['sampler']}", x["level"]) for x in lines] == [
+        (name, level) for name in series for level in ("0.2", "0.6")
+    ]
+    assert [text.get_text() for text in figures[-1].legends[0].texts] == series
+    alone = run("one", "mode=sample", "checkpoint=other/mending", *edits, "sampling.confidence_threshold=0.6")
+    assert float(lines[-1]["tokens_per_nfe"]) == alone["tokens_per_nfe"]
+    assert len(list(Path("both").glob("quality_by_tokens_per_*.p*"))) == 4
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["tradeoff.samplers=confidnce"], "tradeoff.samplers"),
+        (["tradeoff.levels=[2]"], "Name one"),
+        (["tradeoff.samplers=ancestral", "tradeoff.levels=[0.5]"], "sampling.num_steps"),
+        (["tradeoff.samplers=ar"], "can serve"),
+        (["checkpoint=[]"], "names no checkpoint"),
+        (["checkpoint=[model,missing]"], "1 of 2 checkpoints failed"),
+    ],
+)
+def test_a_choice_of_samplers_that_gives_no_curve_is_refused(refused, options, message):
+    make_model().save("model")
+    assert message in refused("mode=tradeoff", "checkpoint=model", "tradeoff.samplers=null", *options)

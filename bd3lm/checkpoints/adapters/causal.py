@@ -13,6 +13,7 @@ from bd3lm.checkpoints.checkpoint import Checkpoint
 from bd3lm.checkpoints.tensors import read_weights
 from bd3lm.data.tokenizer import Tokenizer
 from bd3lm.errors import UserError
+from bd3lm.models import self_conditioning
 from bd3lm.models.config import ModelConfig
 from bd3lm.models.weights import LazyTensors
 
@@ -46,7 +47,7 @@ def converted(name: str, config: ModelConfig) -> Checkpoint:
         theirs = read_weights(folder) if any(folder.glob("model*.safetensors*")) else LazyTensors({})
         if HEAD in theirs and table in theirs and not theirs[HEAD].equal(theirs[table]):
             config = replace(config, transformer=settings | {"tie_word_embeddings": False})
-    return Checkpoint(Path(name), config, Tokenizer.load(name), weights)
+    return Checkpoint(Path(name), config, Tokenizer.load(name), weights, fresh=(self_conditioning.PREFIX,))
 
 
 def to_ours(theirs: Mapping[str, Tensor], config: ModelConfig, source: object) -> LazyTensors:

@@ -39,6 +39,11 @@ class ExportFormat(ABC):
             raise UserError(
                 f"export.format={self.name} would leave the drafter out. Use export.format=dflash."
             )
+        if config.self_conditioning:
+            raise UserError(
+                f"export.format={self.name} has no place for self-conditioning. To export the network "
+                "without it, set algo.self_conditioning=false."
+            )
         if needs := [remedy for holds, remedy in self.demands() if not holds]:
             raise UserError(
                 f"export.format={self.name} needs a model trained with {'; and with '.join(needs)}."

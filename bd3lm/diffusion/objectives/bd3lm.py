@@ -8,7 +8,7 @@ One training pass goes: `prepare_batch` (on the host) -> `forward` (on the devic
 import functools
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -23,6 +23,7 @@ from bd3lm.data.tokenizer import Tokenizer
 from bd3lm.diffusion.blocks import Blocks, Corruption
 from bd3lm.diffusion.noise.base import Noise
 from bd3lm.diffusion.processes.base import Process, build_process
+from bd3lm.diffusion.self_conditioning import with_previous_pass
 from bd3lm.diffusion.streams import NoisedBatch, Stream, Targets, noisy_stream, token_costs
 from bd3lm.errors import UserError
 from bd3lm.models.backbones.base import BACKBONES
@@ -50,12 +51,16 @@ class Objective(Settings):
         always_shifted: token i is predicted from position i - 1, whatever the backbone.
         clean_causal: a clean token sees only the tokens up to itself, and predicts the next.
         learns_length: with `documents` packing, the model learns where a text ends.
+        predicts_visible: the model learns to predict a token that is not masked too, so it can correct one.
+        refines: it trains on from a `checkpoint=`, whose block size and packing it keeps.
     """
 
     section = "algo"
     always_shifted: ClassVar[bool] = False
     clean_causal: ClassVar[bool] = False
     learns_length: ClassVar[bool] = True
+    predicts_visible: ClassVar[bool] = False
+    refines: ClassVar[bool] = False
     default_packing: ClassVar[Literal["documents", "wrap"]] = "documents"
 
     config: InstanceOf[ModelConfig] = Field(exclude=True, repr=False)
@@ -98,9 +103,13 @@ class Objective(Settings):
         """Return networks that are not trained, such as a teacher, by name. `forward` gets each as a keyword.
 
         `load(checkpoint)` loads a network, and `load()` gives the weights that the run started from.
-        They are never saved. Only training and `Model.loss` call this.
+        Only training and `Model.loss` call this.
         """
         return {}
+
+    def renewed_at(self, step: int) -> Collection[str]:
+        """Name the frozen networks, of those from `load()`, that take the live weights after `step` steps."""
+        return ()
 
     def forward(self, network: Network, batch: NoisedBatch, **frozen: Network) -> dict[str, Tensor]:
         """Run the network, and return scalars. The entry `loss` is minimised, and every entry is logged."""
@@ -228,6 +237,8 @@ def run_objective(
             for name, value in output.aux.items():
                 aux[name].append(value)
 
+    if network.config.self_conditioning:
+        batch = with_previous_pass(network, batch, objective._process)
     with network.register_forward_hook(collect):
         entries = objective.forward(network, batch, **frozen)
     is_valid = isinstance(entries, dict) and all(torch.is_tensor(x) and x.ndim == 0 for x in entries.values())

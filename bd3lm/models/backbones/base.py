@@ -10,6 +10,7 @@ from bd3lm.models.config import ModelConfig
 from bd3lm.models.flops import PassSize
 from bd3lm.models.head import Head
 from bd3lm.models.kv_cache import Cache
+from bd3lm.models.self_conditioning import SelfConditioning
 from bd3lm.registry import Registry
 from bd3lm.settings import Settings
 
@@ -20,6 +21,8 @@ class Backbone(nn.Module, ABC):
     Attributes:
         kv_heads, head_dim: the shape of the keys and values that a cache must hold.
         pretrained: whether it starts from the weights of a transformers model.
+        self_conditioning: under `algo.self_conditioning`, the module that `forward` applies to the embedded
+            tokens and its keyword `previous`. Such a backbone has an `embedding_table` too.
     """
 
     class Options(Settings):
@@ -28,6 +31,7 @@ class Backbone(nn.Module, ABC):
         section = "model"
 
     pretrained: ClassVar[bool] = False
+    self_conditioning: SelfConditioning
 
     def __init__(self, config: ModelConfig, options: Any) -> None:
         super().__init__()
@@ -83,6 +87,11 @@ class Backbone(nn.Module, ABC):
     @abstractmethod
     def layers(self) -> list[nn.Module]:
         """One module for each attention call. Each is sharded, compiled and checkpointed as a unit."""
+
+    @property
+    def embedding_table(self) -> Tensor:
+        """(vocabulary, hidden size). It may lack the last row, which is then MASK's."""
+        raise NotImplementedError
 
     def cache_shapes(self) -> list[tuple[int, int]]:
         """Return the number and the size of the key heads of each of the `layers`."""

@@ -13,6 +13,7 @@ from bd3lm.models.config import ModelConfig
 from bd3lm.models.flops import PassSize
 from bd3lm.models.head import Head
 from bd3lm.models.kv_cache import Cache
+from bd3lm.models.self_conditioning import SelfConditioning
 from bd3lm.registry import register
 
 
@@ -169,6 +170,8 @@ class DiT(Backbone):
         self.rotary_emb = RotaryEmbedding(self.head_dim)
         self.blocks = nn.ModuleList(DiTBlock(config, index) for index in range(config.n_blocks))
         self.output_layer = OutputLayer(config)
+        if config.self_conditioning:
+            self.self_conditioning = SelfConditioning(config.hidden_size)
 
     @classmethod
     def check(cls, config: ModelConfig) -> None:
@@ -186,6 +189,10 @@ class DiT(Backbone):
     def layers(self) -> list[nn.Module]:
         return list(self.blocks)
 
+    @property
+    def embedding_table(self) -> Tensor:
+        return self.vocab_embed.embedding
+
     def forward(
         self,
         tokens: Tensor,
@@ -194,11 +201,14 @@ class DiT(Backbone):
         mask_rate: Tensor | None = None,
         cache: Cache | None = None,
         rows: Tensor | None = None,
+        previous: Tensor | None = None,
     ) -> Tensor:
         """Return (n, hidden size) for the output positions `rows`. `Backbone.forward` has the shapes."""
         has_time = self.time_conditioning and mask_rate is not None
         condition = self.sigma_map(mask_rate if has_time else tokens.new_zeros(()))
         x, rotary = self.vocab_embed(tokens), self.rotary_emb(positions)
+        if previous is not None:
+            x = self.self_conditioning(x, previous)
         for block in self.blocks:
             x = block(x, condition, rotary, plan, cache, rows)
         return self.output_layer(x, _select(condition, plan, rows))

@@ -18,6 +18,7 @@ from bd3lm.models.config import ARCHITECTURES, Drafter, ModelConfig
 from bd3lm.models.drafters.lora import Adapted, gated
 from bd3lm.models.head import Head
 from bd3lm.models.kv_cache import Cache
+from bd3lm.models.self_conditioning import SelfConditioning
 from bd3lm.models.weights import replace_modules
 from bd3lm.registry import register
 
@@ -145,6 +146,8 @@ class PretrainedBackbone(Backbone):
         self.head_dim = getattr(settings, "head_dim", None) or self.head_dim
         # Apart from the table, so that a tied head has no MASK column and LoRA can train it alone.
         self.mask_embedding = nn.Parameter(self.lm.get_input_embeddings().weight.detach().mean(0))
+        if config.self_conditioning:
+            self.self_conditioning = SelfConditioning(config.hidden_size)
         self.drafts = config.drafter is not None
         if config.drafter is not None:
             self._add_drafter(config.drafter)
@@ -192,6 +195,10 @@ class PretrainedBackbone(Backbone):
     def layers(self) -> list[nn.Module]:
         return list(next(m for m in self.lm.base_model.children() if isinstance(m, nn.ModuleList)))
 
+    @property
+    def embedding_table(self) -> Tensor:
+        return self.lm.get_input_embeddings().weight
+
     def forward(
         self,
         tokens: Tensor,
@@ -200,13 +207,18 @@ class PretrainedBackbone(Backbone):
         mask_rate: Tensor | None = None,
         cache: Cache | None = None,
         rows: Tensor | None = None,
+        *,
+        previous: Tensor | None = None,
         **for_layers: Any,
     ) -> Tensor:
         masked = tokens == self.mask_id
         embedded = self.lm.get_input_embeddings()(tokens.masked_fill(masked, 0))
+        embedded = torch.where(masked[..., None], self.mask_embedding, embedded)
+        if previous is not None:
+            embedded = self.self_conditioning(embedded, previous)
         gate = {"bd3lm_noisy": None if mask_rate is None else mask_rate[..., None] > 0} if self.drafts else {}
         hidden = self.lm.base_model(
-            inputs_embeds=torch.where(masked[..., None], self.mask_embedding, embedded),
+            inputs_embeds=embedded,
             position_ids=positions,
             # A 4D mask is passed on untouched, so transformers builds none. `_attend` ignores it.
             attention_mask=embedded.new_zeros(1, 1, 1, 1),

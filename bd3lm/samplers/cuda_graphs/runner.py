@@ -42,9 +42,10 @@ def whole_pass(
     tokens: Tensor,
     wanted: Tensor,
     rate: Tensor | None,
+    previous: Tensor | None,
 ) -> Tensor:
     metadata = forward.metadata(layout, key_columns, inputs, tokens.shape[1])
-    return forward.logits(metadata, tokens, wanted, rate)
+    return forward.logits(metadata, tokens, wanted, rate, previous)
 
 
 def fill_in(
@@ -124,14 +125,17 @@ class GraphRunner(ModelRunner):
         tokens: Tensor,
         wanted: Tensor,
         rate: Any,
+        previous: Tensor | None = None,
     ) -> Tensor:
-        tokens, cache, varying = inputs.join(tokens), self.cache, [(wanted, 1)]
+        tokens, previous = inputs.join(tokens), inputs.join_previous(previous)
+        cache, varying = self.cache, [(wanted, 1)]
         if cache is not None:  # One compiled pass then serves all widths, spans and capacities.
             varying += [(key_columns, 0), (tokens, 1), *((store, 2) for store in cache.keys + cache.values)]
+            varying += [] if previous is None else [(previous, 1)]
         for tensor, dim in varying:
             if tensor.shape[dim] > 1:
                 torch._dynamo.maybe_mark_dynamic(tensor, dim)
-        return self._call(whole_pass, forward, layout, key_columns, inputs, tokens, wanted, rate)
+        return self._call(whole_pass, forward, layout, key_columns, inputs, tokens, wanted, rate, previous)
 
     def _run(
         self,
@@ -148,16 +152,21 @@ class GraphRunner(ModelRunner):
         inputs = self._inputs(tokens.shape[1], n_clean)
         span = self._padded_span(inputs.span())
 
-        def one_pass(tokens: Tensor, wanted: Tensor, rate: Tensor | None, *fields: Any) -> Tensor:
+        def one_pass(
+            tokens: Tensor, wanted: Tensor, rate: Tensor | None, previous: Tensor | None, *fields: Any
+        ) -> Tensor:
             inputs, key_columns = DecodeInputs(*fields), torch.arange(span, device=self.device)
-            logits = self._logits(forward, layout, key_columns, inputs, tokens, inputs.columns(wanted), rate)
+            logits = self._logits(
+                forward, layout, key_columns, inputs, tokens, inputs.columns(wanted), rate, previous
+            )
             if (kind := (logits.shape, logits.dtype)) not in self._outputs:  # Such graphs all share it.
                 self._outputs[kind] = logits.new_empty(logits.shape)
             return self._outputs[kind].copy_(logits)
 
         if spare := _power_of_two(n) - n:
             wanted = F.pad(wanted, (0, spare))
-        return self._passes((layout, span), slots, one_pass, tokens, wanted, rate, *inputs)[:rows, :n].clone()
+        logits = self._passes((layout, span), slots, one_pass, tokens, wanted, rate, self.previous, *inputs)
+        return logits[:rows, :n].clone()
 
     def filter(self, token_filter: TokenFilter, logits: Tensor) -> Tensor:
         """Apply a filter for a rule that chooses by the logits."""

@@ -40,6 +40,9 @@ class RevealRule(Settings):
         """Return the rule to use for this model, or raise `UserError` if it cannot serve it."""
         return self
 
+    def warn_about(self, config: ModelConfig) -> None:
+        """Log why the rule may serve this model badly."""
+
     @property
     def max_tokens_per_step(self) -> int:
         return 1

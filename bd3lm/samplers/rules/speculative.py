@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bd3lm.diffusion.compatibility import refuse_self_conditioning
 from bd3lm.errors import UserError
 from bd3lm.models.config import ModelConfig
 from bd3lm.registry import register
@@ -36,6 +37,7 @@ class Speculative(RevealRule):
             raise UserError(
                 "sampling=speculative needs a model without time conditioning. Use sampling=bd3lm."
             )
+        refuse_self_conditioning(config, "sampling=speculative")
         asked = self.draft_length
         if asked == "auto":  # The first pass has no drafts, so with two masks there is nothing to gain.
             asked = AUTO_DRAFT_LENGTH if config.maskable > 2 else 0

@@ -1,0 +1,2 @@
+name: fixed
+rate: 0.75
