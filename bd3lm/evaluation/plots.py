@@ -23,6 +23,7 @@ from bd3lm.evaluation.names import title
 from bd3lm.terminal import printable
 
 _REAL = "Real text"
+_MARKERS = "os^Dvx+"  # Hollow and unlike, so that lines which coincide both show. There are ten colours.
 PROGRESS = "step", "train_tokens", "train_flops"  # What a curve can be drawn against.
 Curves = dict[str, dict[int, float]]
 
@@ -163,11 +164,12 @@ class Point(NamedTuple):
 
 
 class Panel(NamedTuple):
-    """`real` is the value that real text has."""
+    """`real` is the value that real text has. A reward is always drawn on a linear axis."""
 
     title: str
     series: Mapping[str, Sequence[Point]]
     real: float | None = None
+    is_reward: bool = False
 
 
 def _is_geometric(values: Collection[float]) -> bool:
@@ -199,8 +201,9 @@ def sweep_plot(key: str, panels: Sequence[Panel], caption: str = "", legend_belo
                 at,
                 ys,
                 errors if any(errors) else None,
-                fmt="os^D"[number // 10 % 4] + ("-" if joined else ""),  # There are ten colours.
-                ms=4,
+                fmt=_MARKERS[number % len(_MARKERS)] + ("-" if joined else ""),
+                ms=5.5,
+                fillstyle="none",
                 capsize=3,
                 label=literal(name),
             )
@@ -219,7 +222,8 @@ def sweep_plot(key: str, panels: Sequence[Panel], caption: str = "", legend_belo
             axes.xaxis.set_minor_locator(NullLocator())
         if not numeric and sum(len(label.get_text()) for label in axes.get_xticklabels()) > 40:
             axes.tick_params("x", labelrotation=30, labelsize=7)
-        if _is_geometric([point.y for point in everything] + [panel.real or everything[0].y]):
+        heights = [point.y for point in everything] + [panel.real or everything[0].y]
+        if _is_geometric(heights) and not panel.is_reward:
             axes.set_yscale("log")
             _plain_ticks(axes.yaxis, (1, 2, 5))
         axes.margins(0.1)
@@ -258,5 +262,7 @@ def samplers_plot(lines: Sequence[dict[str, Any]], x: str, real: dict[str, Any],
             series[": ".join(filter(None, [line.get("checkpoint"), line["sampler"]]))].append(
                 Point(line[x], line[name], line.get(f"{name}_stderr") or 0.0, note)
             )
-        panels.append(Panel(title(name, with_unit=True), series, real.get(f"reference_{name}")))
+        panels.append(
+            Panel(title(name, with_unit=True), series, real.get(f"reference_{name}"), name in rewards)
+        )
     return sweep_plot(title(x), panels, caption, legend_below=True)

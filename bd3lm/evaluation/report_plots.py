@@ -60,7 +60,8 @@ class ReportSettings(Settings):
 def _legend(run: Run, keys: Sequence[str]) -> str:
     values = {key: run.setting(key) or "none" for key in keys if key in run.config}
     return ", ".join(
-        x if key.endswith((".name", ".reveal")) else f"{title(key)} {x}" for key, x in values.items()
+        x if key.endswith((".name", ".reveal", ".order")) else f"{title(key)} {x}"
+        for key, x in values.items()
     )
 
 
@@ -96,7 +97,8 @@ def _panel(lines: Sequence[Line], axes: Sequence[str], x: str, metric: str, is_g
     bound = ", bound" if bounds == {True} else ""
     label = title(metric, with_unit=True)
     label = label.replace(")", f"{bound})") if label.endswith(")") else label + bound
-    return Panel(label, series, statistics.mean(real) if real and is_one_data_set(lines) else None)
+    reference = statistics.mean(real) if real and is_one_data_set(lines) else None
+    return Panel(label, series, reference, is_reward="reward" in metric)
 
 
 def _sweep_plot(

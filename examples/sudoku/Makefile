@@ -11,7 +11,8 @@ study: puzzles/train.jsonl
 	$(SOLVE) 'checkpoint=outputs/models/mdlm-*/checkpoints/step-*' eval.num_draws=1 \
 		sampling=ordered sampling.order=random,leftmost,top_probability,margin hydra.sweep.dir=outputs/solved/mdlm
 	$(SOLVE) 'checkpoint=outputs/models/ar-*/checkpoints/step-*' sampling=ar hydra.sweep.dir=outputs/solved/ar
-	bd3lm mode=report report.runs=outputs/solved report.metric=reward report.x=step hydra.run.dir=outputs/report
+	bd3lm mode=report report.runs=outputs/solved report.metric=reward report.x=step \
+		'report.group_by=[algo,sampling.order]' hydra.run.dir=outputs/report
 
 # The search from which configs/method/ has its learning rates.
 rates: puzzles/train.jsonl

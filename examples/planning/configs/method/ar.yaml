@@ -3,4 +3,4 @@ defaults:
   - override /algo: ar
 
 optim:
-  lr: 6e-3
+  lr: 3e-3

@@ -5,6 +5,6 @@ defaults:
 
 block_size: 2
 optim:
-  lr: 6e-3
+  lr: 3e-3
 sampling:
   order: top_probability

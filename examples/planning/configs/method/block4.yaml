@@ -7,6 +7,6 @@ block_size: 4
 model:
   length: 20  # Whole blocks.
 optim:
-  lr: 6e-3
+  lr: 1.5e-3
 sampling:
   order: top_probability

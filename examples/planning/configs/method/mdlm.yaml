@@ -4,6 +4,6 @@ defaults:
   - override /sampling: ordered
 
 optim:
-  lr: 6e-3
+  lr: 3e-3
 sampling:
   order: top_probability
