@@ -26,7 +26,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.scaling
 
-# Each reproduces a published finding. STEP=rates repeats its search for the learning rates.
+# Each reproduces a published finding. STEP= names another target of the example's Makefile.
 sudoku planning: $(READY)
 	PATH="$(abspath $(BIN)):$$PATH" $(MAKE) -C examples/$@ $(STEP)
 

@@ -447,7 +447,9 @@ def load_frozen(
 ) -> Network:
     """Load a teacher for `Objective.frozen_networks`. It must be able to read the student's batches."""
     if checkpoint is None:
-        raise UserError("Only a training run has starting weights. Outside one, give `load` a checkpoint.")
+        raise UserError(
+            f"Only a training run has starting weights, which are algo={student.config.algo}'s teacher."
+        )
     backend, dtype = student.network.attn_backend, next(student.parameters()).dtype
     saved, tokenizer = find_frozen(checkpoint)
     teacher = saved.build(Model, saved.config, tokenizer, backend, device or student.device, dtype)

@@ -23,6 +23,8 @@ SIZES = ("hidden_size", "n_blocks", "n_heads", "cond_dim")
 def _shift_under(algo: str, config: ModelConfig, source: object, learns: bool) -> bool:
     """Return whether the model is shifted under `algo`. It refuses one that the weights cannot serve."""
     trained, asked = OBJECTIVES[config.algo], OBJECTIVES[algo]
+    if asked.refines and not learns and algo != config.algo:
+        raise UserError(f"{source} has not been trained with algo={algo}. Leave it out, or use mode=train.")
     if asked.refines and config.is_causal:
         raise UserError(
             f"algo={algo} would not keep the AR stream of {source}, which has algo={config.algo}. "

@@ -196,7 +196,7 @@ def sweep_plot(key: str, panels: Sequence[Panel], caption: str = "", legend_belo
         for number, (name, points) in enumerate(panel.series.items()):
             xs, ys, errors, notes = zip(*(sorted(points) if numeric else points), strict=True)
             at = np.array(xs if numeric else [literal(x) for x in xs])
-            joined = numeric and len(set(xs)) == len(xs)
+            joined = numeric and len(set(zip(xs, notes, strict=True))) == len(xs)
             axes.errorbar(
                 at,
                 ys,

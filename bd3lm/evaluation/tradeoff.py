@@ -110,7 +110,10 @@ def entries(
             values = settings | ({option: level} if option else {})
             options = {key: values.pop(key) for key in values.keys() - SamplerSettings.model_fields.keys()}
             sampling = base.model_copy(update={"first_hitting": True, "options": own | options} | values)
-            sampling.parts()  # A level that the rule does not take is a mistake.
+            try:
+                sampling.parts()
+            except UserError as error:
+                raise UserError(f"tradeoff.levels cannot serve {name}: {error}") from None
             with contextlib.suppress(UserError):
                 sampling.rule_for(config, device)
                 found.append(Entry(name, level, sampling))

@@ -59,20 +59,24 @@ def _launch(job: Job) -> None:
 
         job = replace(job, folder=ranks.gather(job.folder)[0])  # Each rank's Hydra read its own clock.
         leads = ranks.rank() == 0
-    jobs, failures = [job] if job.mode in ("prepare", "report") else for_each_checkpoint(job), []
+    jobs = [job] if job.mode in ("prepare", "report") else for_each_checkpoint(job)
+    finished, failures = [], []
     for each in jobs:
+        if leads and len(jobs) > 1:
+            say(f"checkpoint={each.config['checkpoint']}", "bold")
         try:
             _lead(each) if leads else _follow(each)
+            finished.append(each)
         except UserError as error:
             if len(jobs) == 1:
                 raise
             failures.append(f"{each.config['checkpoint']}: {error}")
+    # A mode that has a `compare` joins the results of several checkpoints.
+    if leads and len(finished) > 1 and (compare := getattr(_module_of(job), "compare", None)):
+        with show_logs(logging.INFO):
+            compare(job.folder, finished)
     if failures:
         raise UserError(f"{len(failures)} of {len(jobs)} checkpoints failed. {failures[0]}")
-    # A mode that has a `compare` joins the results of several checkpoints.
-    if leads and len(jobs) > 1 and (compare := getattr(_module_of(job), "compare", None)):
-        with show_logs(logging.INFO):
-            compare(job.folder, jobs)
     if leads:
         here = job.folder.is_relative_to(Path.cwd())
         say(f"Run folder: {job.folder.relative_to(Path.cwd()) if here else job.folder}", "bold")

@@ -135,7 +135,10 @@ def compare(folder: Path, jobs: Sequence[Job]) -> None:
         log.warning("These checkpoints have different tokenizers, so their tokens a pass do not compare.")
     if len({result.get("data_hash") for result in results.values()}) > 1:
         log.warning("These checkpoints were scored on different held-out data. Name one set with data.valid.")
-    lines = [{"checkpoint": name} | line for name, result in results.items() for line in result["samplers"]]
+    lines = []
+    for name, result in results.items():
+        seen = {key: value for key, value in result.items() if key.endswith("seen_in_training")}
+        lines += [{"checkpoint": name} | line | seen for line in result["samplers"]]
     _write_table_and_plots(folder, lines, next(iter(results.values())))
 
 

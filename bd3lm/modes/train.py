@@ -25,7 +25,7 @@ from bd3lm.data.token_store import TokenStore
 from bd3lm.diffusion.compatibility import with_noise
 from bd3lm.diffusion.likelihood import nelbo_is_bound
 from bd3lm.diffusion.noise.base import build_noise
-from bd3lm.diffusion.objectives.bd3lm import build_objective
+from bd3lm.diffusion.objectives.bd3lm import Objective, build_objective
 from bd3lm.errors import UserError, not_one_of
 from bd3lm.evaluation.plots import CURVES, image, run_plot
 from bd3lm.evaluation.runs import INCIDENTAL, FollowUp
@@ -222,7 +222,7 @@ class TrainMode(Mode):
             task = self._answering(task, *self.task_accuracy.build(initial, valid, record, seed=0), folder)
         self.fit(task)
         metrics = {"unigram_entropy": unigram, "packing_efficiency": rows.efficiency}
-        self.finish(initial, folder, seen | metrics | hashes)
+        self.finish(initial, folder, seen | metrics | hashes, task.objective)
 
     def _stages(self, initial: InitialModel, train: TokenStore, rows: PackedDataset) -> list[TrainingStage]:
         """Return those of `training.block_size_schedule`. `rows` are packed for the model's own size."""
@@ -279,7 +279,9 @@ class TrainMode(Mode):
     def fit(self, task: Task) -> None:
         self.training.fit(task)
 
-    def finish(self, initial: InitialModel, folder: Path, metrics: dict[str, Any]) -> None:
+    def finish(
+        self, initial: InitialModel, folder: Path, metrics: dict[str, Any], objective: Objective | None = None
+    ) -> None:
         """Export the model from the last checkpoint, so that a job that was killed here can finish later."""
         if ranks.rank():
             return
@@ -293,6 +295,7 @@ class TrainMode(Mode):
             return
         initial, metrics = initial.of(describe_state(state, path)), state["metrics"] | metrics
         metrics |= mixing.measured(self.mixture, self.data, metrics) if self.mixture else {}
+        metrics |= objective.conclude(state["global_step"]) if objective else {}
         if state["lora"]:
             write_adapter(state, folder / "adapter")
         export(state, path, folder / "model")

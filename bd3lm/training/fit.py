@@ -179,7 +179,7 @@ class TrainingRun:
         for name, before in state.get("run", {}).get("frozen_networks", {}).items():
             if hashes.get(name) != before:
                 raise UserError(
-                    f"Cannot resume {self.folder}: the weights of its {name} have changed. "
-                    "Undo that, or use another hydra.run.dir (checkpoint= keeps the weights)."
+                    f"Cannot resume {self.folder}: the weights of its {name} have changed, or are gone. "
+                    "Undo that, name their new place, or start a new run from this one with checkpoint=."
                 )
         return frozen

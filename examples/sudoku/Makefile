@@ -3,7 +3,7 @@ BD3LM := bd3lm --config-dir configs
 SWEEP := $(BD3LM) -m hydra/launcher=joblib hydra.launcher.n_jobs=2
 SOLVE := $(SWEEP) experiment=puzzles mode=eval
 
-.PHONY: study rates
+.PHONY: study rates faster
 
 study: puzzles/train.jsonl
 	$(SWEEP) experiment=sudoku method=mdlm,ar seed=1,2,3 hydra.sweep.dir=outputs/models \
@@ -13,6 +13,15 @@ study: puzzles/train.jsonl
 	$(SOLVE) 'checkpoint=outputs/models/ar-*/checkpoints/step-*' sampling=ar hydra.sweep.dir=outputs/solved/ar
 	bd3lm mode=report report.runs=outputs/solved report.metric=reward report.x=step \
 		'report.group_by=[algo,sampling.order]' hydra.run.dir=outputs/report
+
+# After `make`: the methods for fewer passes, from the first seed's model. The plots are in outputs/faster.
+faster:
+	$(SWEEP) experiment=further refinement=plain,certainty,self_correcting,self_conditioning,sdtt \
+		hydra.sweep.dir=outputs/further 'hydra.sweep.subdir=$${hydra:runtime.choices.refinement}'
+	$(BD3LM) experiment=puzzles mode=tradeoff 'checkpoint=outputs/further/*' hydra.run.dir=outputs/faster \
+		'data.valid={hardest:puzzles/test-hardest.jsonl,others:puzzles/test-others.jsonl}' \
+		'tradeoff.samplers=[confidence,editing]' 'tradeoff.levels=[0.9,0.97,0.99,0.995,0.999,0.9999]' \
+		sampling=editing sampling.edit_threshold=0 sampling.max_edit_passes=0
 
 # The search from which configs/method/ has its learning rates.
 rates: puzzles/train.jsonl

@@ -85,3 +85,19 @@ def test_several_checkpoints_share_one_table_and_one_plot(run, main, monkeypatch
 def test_a_choice_of_samplers_that_gives_no_curve_is_refused(refused, options, message):
     make_model().save("model")
     assert message in refused("mode=tradeoff", "checkpoint=model", "tradeoff.samplers=null", *options)
+
+
+def test_a_checkpoint_that_fails_leaves_the_comparison_of_the_others(refused):
+    for name in "ab":
+        make_model().save(name)
+    options = "tradeoff.samplers=confidence", "tradeoff.levels=[0.98,0.99]", "hydra.run.dir=out"
+    assert "1 of 3" in refused("mode=tradeoff", "checkpoint=[a,missing,b]", *options)
+    assert [line[0] for line in Path("out/tradeoff.csv").read_text().splitlines()[1:]] == list("aabb")
+
+
+def test_levels_that_give_the_same_speed_stay_one_line():
+    point = {"sampler": "confidence", "tokens_per_nfe": 1.0, "reward": 0.5, "reward_stderr": 0.1}
+    figure = tradeoff_mode.samplers_plot(
+        [point | {"level": x} for x in (0.9, 0.99)], "tokens_per_nfe", {}, ""
+    )
+    assert figure.axes[0].containers[0].lines[0].get_linestyle() == "-"

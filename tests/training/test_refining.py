@@ -44,12 +44,11 @@ def test_another_groups_checkpoint_trains_on_with_lora(run, corpus, algo, family
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_each_round_starts_with_the_student_as_its_teacher_and_resumes_exactly(
-    run, corpus, monkeypatch, lora
+    run, corpus, monkeypatch, capsys, lora
 ):
     save_transformer("lm", "llama")
     run("start", *data_of(corpus), "model=pretrained", "model.name_or_path=lm", "model.length=32")
     options = *data_of(corpus), "checkpoint=start", *ROUNDS, f"model.lora.rank={2 * lora}", "optim.lr=0.02"
-    options += ("trainer.log_every_n_steps=1",)
     gaps = {}
 
     def compare(objective, network, batch, teacher):
@@ -60,10 +59,10 @@ def test_each_round_starts_with_the_student_as_its_teacher_and_resumes_exactly(
         spy(patch, SDTT, "forward", compare)
         run("whole", *options, "trainer.max_steps=8")
     assert [step for step, gap in gaps.items() if gap < 1e-4] == [0, 2, 4]  # The last round goes on.
-    curve = read_curves(Path("whole"))["train_student_steps"]
-    assert list(curve.values()) == pytest.approx([8, 8, 4, 4, 2, 2, 2, 2])
     for steps in (1, 2, 3, 5, 8):
-        run("parts", *options, f"trainer.max_steps={steps}")
+        reached = run("parts", *options, f"trainer.max_steps={steps}")["student_steps"]
+        assert reached == {1: 8, 2: 8, 3: 4}.get(steps, 2)
+        assert ("before its last round" in capsys.readouterr().out) == (steps < 5)
     assert_same_state(state("whole"), state("parts"))
 
 
@@ -100,6 +99,7 @@ def test_a_step_does_not_depend_on_how_it_is_split_up(train, algo):
         ({"algo": "joint"}, ["algo=self_correcting"], "AR stream"),
         ({"process": "uniform", "noise": "loglinear"}, ["algo=certainty"], "predicts masks"),
         ({"block_size": 1}, ["algo=certainty"], "at least 2"),
+        ({}, ["mode=sample", "algo=self_correcting"], "has not been trained with"),
         ({}, ["algo=sdtt", "algo.student_steps=4"], "nothing to distil"),
         ({}, ["algo=sdtt", "algo.self_conditioning=true"], "tokens alone"),
     ],

@@ -176,6 +176,10 @@ class Objective(Settings):
     def check_training(self) -> None:
         """Raise `UserError` if the config's noise or data settings cannot be trained with."""
 
+    def conclude(self, steps: int) -> dict[str, Any]:
+        """Return further entries for the `metrics.json` of a run that has ended after so many steps."""
+        return {}
+
     # How it is sampled. Whatever a drafter has learned from, the samples are to be its frozen model's own.
 
     def default_rule(self) -> str | None:

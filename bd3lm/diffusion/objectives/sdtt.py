@@ -7,6 +7,7 @@ step if that revealed it, and else at the second. All noisy blocks step at once,
 After each round the student becomes the teacher, and dt doubles.
 """
 
+import logging
 import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -21,6 +22,8 @@ from bd3lm.errors import UserError
 from bd3lm.models.network import Network
 from bd3lm.registry import register
 from bd3lm.settings import Count
+
+log = logging.getLogger(__name__)
 
 
 @register("sdtt")
@@ -43,6 +46,9 @@ class SDTT(Refinement):
         first = self.config.block_size if self.teacher_steps == "auto" else self.teacher_steps
         return math.ceil(math.log2(first / self.student_steps))
 
+    def _student_steps_at(self, step: int) -> int:
+        return self.student_steps * 2 ** max(self._rounds - 1 - step // self.round_length, 0)
+
     def frozen_networks(self, load: Callable[..., Network]) -> dict[str, Network]:
         return {"teacher": load()}
 
@@ -52,19 +58,15 @@ class SDTT(Refinement):
 
     def forward(self, network: Network, batch: NoisedBatch, **frozen: Any) -> dict[str, Tensor]:
         teacher = frozen["teacher"]
-        rounds_left = max(self._rounds - batch.step // self.round_length, 1)
-        teacher_steps = self.student_steps * 2**rounds_left
 
         def divergence(log_q: Tensor, target_states: Tensor) -> Tensor:
             with torch.no_grad():
                 log_p = teacher.head.log_probs(target_states)
             return (log_q.exp() * (log_q - log_p).where(log_q.isfinite(), 0)).sum(1)  # MASK's column is -inf.
 
-        target_states = self._two_steps(teacher, batch, dt=1 / teacher_steps)
+        target_states = self._two_steps(teacher, batch, dt=0.5 / self._student_steps_at(batch.step))
         costs = network.head.map(divergence, torch.cat(network(batch).hidden), target_states)
-        loss = (batch.all_targets.weight * costs).sum()
-        # Entries are summed over the micro-batches of a step.
-        return {"loss": loss, "student_steps": loss.new_full((), batch.token_fraction * teacher_steps / 2)}
+        return {"loss": (batch.all_targets.weight * costs).sum()}
 
     @torch.no_grad()
     def _two_steps(self, teacher: Network, batch: NoisedBatch, dt: float) -> Tensor:
@@ -82,6 +84,16 @@ class SDTT(Refinement):
         assert batch.mask_rate is not None
         stepped = replace(stepped, mask_rate=(batch.mask_rate - dt).clamp(min=0))
         return torch.where(revealed[:, None], first, torch.cat(teacher(stepped).hidden))
+
+    def conclude(self, steps: int) -> dict[str, Any]:
+        reached = self._student_steps_at(steps - 1)
+        if reached != self.student_steps:
+            log.warning(
+                f"The run has ended before its last round, which starts after "
+                f"{(self._rounds - 1) * self.round_length} steps. Train on, or lower algo.round_length."
+            )
+        log.info(f"Sample this student with sampling.first_hitting=false sampling.num_steps={reached}.")
+        return {"student_steps": reached}
 
     def default_noise(self, has_prompts: bool) -> str:
         return "loglinear"

@@ -1,0 +1,2 @@
+# @package _global_
+# The baseline: more of the same training.
