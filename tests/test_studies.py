@@ -65,7 +65,7 @@ def test_larger_grids_obey_the_rules_and_none_is_both_trained_on_and_held_out(si
 
 
 def test_the_sudoku_study_gives_a_line_for_each_order_and_for_ar(main, capsys):
-    study("sudoku").write(Path("puzzles"), 6, examples=20, originals=2, tests=2)
+    study("sudoku").write(Path("puzzles"), 6, examples=20, originals=2, tests=10)
     training, *others = commands_of_make("study")
     main(*training, *SHORT, "trainer.max_steps=2", "checkpointing.keep_every_n_steps=1")
     for command in others:
@@ -75,6 +75,11 @@ def test_the_sudoku_study_gives_a_line_for_each_order_and_for_ar(main, capsys):
     found = re.findall(r" +(\w*) +[12] +(ar|mdlm) +\d+ +2 ", printed, re.MULTILINE)
     orders = "leftmost", "margin", "random", "top_probability"
     assert found[::2] == [("", "ar"), *((order, "mdlm") for order in orders)]
+
+    further, comparison = commands_of_make("faster")
+    main(*further, "loader.batch_size=4", "training.flops_budget=1e7")
+    main(*comparison, "tradeoff.levels=[0.1]")
+    assert len(Path("outputs/faster/tradeoff.csv").read_text().splitlines()) == 1 + 5 + 1  # One can edit.
 
 
 def test_a_path_is_the_only_one_to_its_goal_and_held_out_graphs_are_new():

@@ -228,7 +228,7 @@ def sweep_plot(key: str, panels: Sequence[Panel], caption: str = "", legend_belo
             _plain_ticks(axes.yaxis, (1, 2, 5))
         axes.margins(0.1)
     places[0].set_title(textwrap.fill(caption, 60 * len(places)), fontsize=8, loc="left", color="0.35")
-    _legend(figure, places[0], legend_below)
+    _legend(figure, places[0], legend_below or len(panels[0].series) > 3)  # So many would hide the lines.
     _hide_crowded_notes(figure)
     return figure
 

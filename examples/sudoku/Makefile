@@ -18,10 +18,7 @@ study: puzzles/train.jsonl
 faster:
 	$(SWEEP) experiment=further refinement=plain,certainty,self_correcting,self_conditioning,sdtt \
 		hydra.sweep.dir=outputs/further 'hydra.sweep.subdir=$${hydra:runtime.choices.refinement}'
-	$(BD3LM) experiment=puzzles mode=tradeoff 'checkpoint=outputs/further/*' hydra.run.dir=outputs/faster \
-		'data.valid={hardest:puzzles/test-hardest.jsonl,others:puzzles/test-others.jsonl}' \
-		'tradeoff.samplers=[confidence,editing]' 'tradeoff.levels=[0.9,0.97,0.99,0.995,0.999,0.9999]' \
-		sampling=editing sampling.edit_threshold=0 sampling.max_edit_passes=0
+	$(BD3LM) experiment=faster hydra.run.dir=outputs/faster
 
 # The search from which configs/method/ has its learning rates.
 rates: puzzles/train.jsonl
