@@ -1,4 +1,4 @@
-# `make` gives the table and the figure, in outputs/report. If it is interrupted, it goes on where it was.
+# `make` gives the table and the figure, in outputs/report. If it is interrupted, it keeps the training that is done.
 SWEEP := bd3lm --config-dir configs -m hydra/launcher=joblib hydra.launcher.n_jobs=2
 METHODS := experiment=planning method=ar,block2,block3,block4,mdlm
 

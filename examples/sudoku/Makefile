@@ -1,7 +1,7 @@
-# `make` gives the table and the figure, in outputs/report. If it is interrupted, it goes on where it was.
+# `make` gives the table and the figure, in outputs/report. If it is interrupted, it keeps the training that is done.
 BD3LM := bd3lm --config-dir configs
 SWEEP := $(BD3LM) -m hydra/launcher=joblib hydra.launcher.n_jobs=2
-SOLVE := $(SWEEP) experiment=puzzles mode=eval
+SOLVE := $(SWEEP) experiment=puzzles mode=eval loader.eval_batch_size=100
 
 .PHONY: study rates faster
 

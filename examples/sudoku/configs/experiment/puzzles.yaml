@@ -11,7 +11,5 @@ data:
   valid: ${folder}/${split}.jsonl
   prompt_field: puzzle
   response_field: solution
-loader:
-  eval_batch_size: 100
 eval:
   reward: solved

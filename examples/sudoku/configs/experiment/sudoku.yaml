@@ -13,6 +13,7 @@ model:
   n_blocks: 4
 loader:
   batch_size: 32
+  eval_batch_size: 100
 trainer:
   max_steps: 2000
   val_check_interval: 1000
