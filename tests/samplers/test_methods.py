@@ -176,3 +176,11 @@ def test_path_from_the_command_line_is_that_of_the_chosen_order(train, run, corp
         found.add(result["nll"])
     wrapped = run("wrap", *scoring, "eval.estimator=path", "data.packing=wrap")
     assert len(found) == 2 and "nll" not in wrapped["upper_bounds"].split()
+
+
+def test_the_order_random_is_first_hitting_and_has_no_path(refused):
+    model = make_model()
+    assert generate(model, reveal="ordered", order="random") == generate(model)
+    model.save("model")
+    options = "sampling=ordered", "sampling.order=random", "eval.estimator=path"
+    assert "follows one order" in refused("mode=eval", "checkpoint=model", *options)
