@@ -1,7 +1,9 @@
 # @package _global_
 # 9 by 9 with the paper's 6M model, batch and optimiser, for a GPU. It has never been run to its end.
 #   python sudoku.py --size 9 --folder puzzles9 --originals 20000 --examples 1000000
-#   bd3lm --config-dir configs -m experiment=sudoku9 method=mdlm,ar
+#   bd3lm --config-dir configs -m experiment=sudoku9 method=mdlm,ar hydra.sweep.dir=outputs/nine
+#   bd3lm --config-dir configs -m experiment=puzzles folder=puzzles9 mode=eval checkpoint=outputs/nine/0 \
+#       sampling=ordered sampling.order=random,top_probability,margin
 defaults:
   - sudoku
   - _self_
