@@ -36,7 +36,7 @@ from bd3lm.samplers.engine import Engine
 from bd3lm.samplers.params import SamplerSettings
 from bd3lm.samplers.requests import RequestBuilder
 from bd3lm.samplers.rules.base import RULES
-from bd3lm.samplers.rules.ordered import Ordered, OrderName
+from bd3lm.samplers.rules.ordered import OrderName, fixed_order
 from bd3lm.samplers.sampler import make_sequences
 from bd3lm.samplers.sequence import Sequence
 from bd3lm.settings import Count, checked
@@ -154,7 +154,7 @@ class BD3LMHarness(TemplateLM):
             only_mc = config.time_conditioning or config.self_conditioning
             estimator = "mc" if only_mc else "exact" if affordable else "orders"
         self._estimator = EstimatorSettings(estimator=estimator, num_draws=draws, num_orders=draws).build(
-            config, Ordered(order=order or "leftmost")
+            config, fixed_order("ordered", {"order": order or "leftmost"})
         )
         usual = not self.model.backbone.pretrained or self._tokenizer.adds_bos
         usual = config.sampler.get("inject_bos", usual)

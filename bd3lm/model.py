@@ -40,7 +40,7 @@ from bd3lm.models.head import with_mask_column
 from bd3lm.models.network import Inputs, Network, evaluating
 from bd3lm.models.weights import named_weights
 from bd3lm.samplers.requests import parse_template, token_list
-from bd3lm.samplers.rules.ordered import Ordered, OrderName
+from bd3lm.samplers.rules.ordered import OrderName, fixed_order
 from bd3lm.settings import Count, Seed, Share, checked
 
 
@@ -306,7 +306,7 @@ class Model(nn.Module):
         `order` is that of `sampling=ordered`, for `path`.
         """
         chosen = EstimatorSettings(estimator=estimator, num_draws=num_draws, num_orders=num_orders).build(
-            self.config, Ordered(order=order)
+            self.config, fixed_order("ordered", {"order": order})
         )
         rows, size = self._documents(texts), checked("batch_size", batch_size, Count)
         warn_of_fill(self.config)

@@ -184,3 +184,5 @@ def test_the_order_random_is_first_hitting_and_has_no_path(refused):
     model.save("model")
     options = "sampling=ordered", "sampling.order=random", "eval.estimator=path"
     assert "follows one order" in refused("mode=eval", "checkpoint=model", *options)
+    with pytest.raises(bd3lm.UserError, match="follows one order"):
+        model.score(["abc"], "path", order="random")
