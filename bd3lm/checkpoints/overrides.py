@@ -20,16 +20,20 @@ log = logging.getLogger(__name__)
 SIZES = ("hidden_size", "n_blocks", "n_heads", "cond_dim")
 
 
-def _shift_under(algo: str, config: ModelConfig, source: object, learns: bool) -> bool:
-    """Return whether the model is shifted under `algo`. It refuses one that the weights cannot serve."""
-    trained, asked = OBJECTIVES[config.algo], OBJECTIVES[algo]
-    if asked.refines and not learns and algo != config.algo:
+def _check_can_refine(algo: str, config: ModelConfig, source: object, learns: bool) -> None:
+    """Refuse a checkpoint that an objective which `refines` cannot serve."""
+    if not learns and algo != config.algo:
         raise UserError(f"{source} has not been trained with algo={algo}. Leave it out, or use mode=train.")
-    if asked.refines and config.is_causal:
+    if config.is_causal:
         raise UserError(
             f"algo={algo} would not keep the AR stream of {source}, which has algo={config.algo}. "
             "Start from a model of algo=bd3lm or mdlm."
         )
+
+
+def _shift_under(algo: str, config: ModelConfig, source: object, learns: bool) -> bool:
+    """Return whether the model is shifted under `algo`. It refuses one that the weights cannot serve."""
+    trained, asked = OBJECTIVES[config.algo], OBJECTIVES[algo]
     if asked.clean_causal == config.clean_causal:
         if asked.always_shifted == trained.always_shifted or BACKBONES[config.backbone].pretrained:
             return config.shifted or asked.always_shifted
@@ -125,6 +129,8 @@ class ModelOverrides(Settings):
             and trained.resolve_block_size(asked, length) != asked
         ):
             algo = "bd3lm"  # Blocks were asked of a model that has none.
+        if OBJECTIVES[algo].refines:
+            _check_can_refine(algo, config, source, learns)
         usual = _shift_under(algo, config, source, learns)
         if (shifted := self.shift(algo, usual)) != usual and not learns:
             raise UserError(f"model.shifted={str(shifted).lower()} contradicts {source}. Leave it out.")

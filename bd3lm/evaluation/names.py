@@ -41,14 +41,8 @@ _UNITS = dict.fromkeys(["val_nelbo", "nelbo", "nll", "val_ar_nll", "ar_nll"], "n
 
 
 def title(name: str, with_unit: bool = False) -> str:
-    for figure in (
-        "val_nelbo",
-        "val_ppl",
-        "val_reward",
-        "reward",
-        "nelbo",
-        "ppl",
-    ):  # Of a named set, or one reward.
+    # A figure of a named set, or of one reward, has that name at its end.
+    for figure in ("val_nelbo", "val_ppl", "val_reward", "reward", "nelbo", "ppl"):
         if name.startswith(f"{figure}_") and name not in _TITLES and not name.endswith(("stderr", "start")):
             return f"{title(figure, with_unit)}: {name.removeprefix(f'{figure}_')}"
     words = name.removesuffix(".name").removeprefix("sampling.").replace(".", " ").replace("_", " ")

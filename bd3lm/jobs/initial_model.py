@@ -12,6 +12,7 @@ from pydantic import Field
 from bd3lm.checkpoints import targets
 from bd3lm.checkpoints.adapters import causal
 from bd3lm.checkpoints.checkpoint import Checkpoint
+from bd3lm.checkpoints.frozen import find_frozen
 from bd3lm.checkpoints.history import History
 from bd3lm.checkpoints.loading import find, newest_run
 from bd3lm.checkpoints.overrides import SIZES, ModelOverrides
@@ -24,7 +25,7 @@ from bd3lm.diffusion.compatibility import with_all_options
 from bd3lm.diffusion.objectives.bd3lm import OBJECTIVES, Objective
 from bd3lm.errors import UserError
 from bd3lm.jobs.job import Job
-from bd3lm.model import Model, find_frozen
+from bd3lm.model import Model
 from bd3lm.models.attention.backends import Backend, Task, choose_backend
 from bd3lm.models.backbones.base import BACKBONES
 from bd3lm.models.config import ModelConfig

@@ -12,12 +12,13 @@ import torch
 
 from bd3lm import ranks
 from bd3lm.checkpoints import migrations
+from bd3lm.checkpoints.frozen import load_frozen
 from bd3lm.checkpoints.lora_files import all_weights
 from bd3lm.checkpoints.training_state import latest_state
 from bd3lm.data.record import TrainingRecord
 from bd3lm.diffusion.objectives.bd3lm import Objective
 from bd3lm.errors import UserError
-from bd3lm.model import Model, load_frozen
+from bd3lm.model import Model
 from bd3lm.models.check_backbone import check_backbone
 from bd3lm.models.fast.layers import pinned, training_product
 from bd3lm.models.lora import LoRA
