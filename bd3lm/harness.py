@@ -16,7 +16,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from bd3lm import ranks
-from bd3lm.checkpoints.adapters import causal
+from bd3lm.checkpoints.adapters import lm
 from bd3lm.checkpoints.checkpoint import Checkpoint
 from bd3lm.checkpoints.loading import find
 from bd3lm.checkpoints.overrides import ModelOverrides
@@ -353,9 +353,9 @@ def _checkpoint(
 def _convert(name: str, overrides: ModelOverrides) -> _Start:
     if overrides.algo is not None:
         raise UserError("algo= goes with checkpoint=.")
-    facts, size = causal.pretrained().describe(name), overrides.block_size or 1
+    facts, size = lm.describe(name), overrides.block_size or 1
     config = ModelConfig(block_size=size, length=facts.pop("length") // size * size, **facts)
-    saved = causal.converted(name, config)
+    saved = lm.converted(name, config)
     return saved, saved.config, saved.resolve_tokenizer()
 
 

@@ -12,8 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bd3lm.checkpoints.adapters import lm
+from bd3lm.checkpoints.adapters.family import Family
 from bd3lm.checkpoints.checkpoint import Checkpoint
-from bd3lm.checkpoints.folder import OWN_FILES, write_folder
+from bd3lm.checkpoints.folder import OWN_FILES, NotACheckpoint, write_folder
 from bd3lm.checkpoints.frozen import load_frozen
 from bd3lm.checkpoints.loading import find
 from bd3lm.checkpoints.overrides import ModelOverrides
@@ -25,12 +27,11 @@ from bd3lm.data.token_store import TokenStore
 from bd3lm.data.tokenizer import Tokenizer
 from bd3lm.diffusion.likelihood import EstimatorSettings
 from bd3lm.diffusion.noise.base import Noise, build_noise
-from bd3lm.diffusion.objectives.bd3lm import Objective, build_objective, run_objective
+from bd3lm.diffusion.objectives.bd3lm import OBJECTIVES, Objective, build_objective, run_objective
 from bd3lm.diffusion.objectives.dflash import draft_logits
 from bd3lm.diffusion.processes.base import Process, build_process, is_absorbing
 from bd3lm.errors import UserError, first_line
 from bd3lm.evaluation.scores import Scores, score_rows, warn_of_fill
-from bd3lm.models.attention.sdpa import TiledSDPA
 from bd3lm.models.attention_mask import CLEAN, AttentionLayout
 from bd3lm.models.backbones.base import BACKBONES, Backbone
 from bd3lm.models.config import ModelConfig
@@ -138,7 +139,8 @@ class Model(nn.Module):
                     f"Under process={config.process} the ids do not show the time: give mask_rate."
                 )
             blocks = (tokens == config.mask_id).float().split(config.block_size, 1)
-            mask_rate = torch.cat([block.mean(1, keepdim=True).expand_as(block) for block in blocks], 1)
+            shares = torch.cat([block.mean(1, keepdim=True).expand_as(block) for block in blocks], 1)
+            mask_rate = shares if self.process.absorbing else 1.0
         rate = torch.as_tensor(mask_rate, device=self.device).float()
         if rate.shape not in ((), tokens.shape) or rate.min() < 0 or rate.max() > 1:
             raise UserError("mask_rate must be a number or (batch, length), from 0 to 1.")
@@ -152,7 +154,7 @@ class Model(nn.Module):
             mask_rate=torch.cat([rate * (stream != CLEAN) for stream in streams], 1),
         )
         layout = AttentionLayout.from_batch(batch, config.block_size, streams, config.clean_causal)
-        output = self.network(inputs, plan=TiledSDPA(layout, layout.seq_len, self.device))
+        output = self.network(inputs, plan=self.network.sdpa_plan(layout))
         hidden = output.hidden[0].unflatten(0, (rows, copies, length))
         if not config.shifted:
             return self.network.head.log_probs(hidden[:, -1].flatten(0, 1)).unflatten(0, tokens.shape)
@@ -279,10 +281,8 @@ class Model(nn.Module):
         starts_block = ((start - batch.position_ids) % self.config.clean_block == 0) & (
             batch.position_ids <= start
         )
-        plan = TiledSDPA(
-            AttentionLayout.from_batch(batch, self.config.block_size, [CLEAN], starts_block=starts_block),
-            len(ids),
-            self.device,
+        plan = self.network.sdpa_plan(
+            AttentionLayout.from_batch(batch, self.config.block_size, [CLEAN], starts_block=starts_block)
         )
         tokens, positions = (x[None].to(self.device) for x in (batch.tokens, batch.position_ids))
         time, wanted = (torch.from_numpy(x).to(self.device) for x in (rate[None], rows))
@@ -417,6 +417,8 @@ def load(
 ) -> Model:
     """Load a model folder, a run folder, a `.ckpt` file or a Hub id. No code from it is run.
 
+    With an `algo`, it also converts a causal or masked LM of transformers.
+
     Args:
         device: `auto` is the GPU when there is one.
         dtype: `auto` is bfloat16 on a GPU that has it, and float32 elsewhere.
@@ -426,11 +428,29 @@ def load(
         weights: `live` are those that the optimiser left, which only a `.ckpt` or a run folder has.
     """
     place, ema = resolve_device(device), checked("weights", weights, Literal["ema", "live"]) == "ema"
-    saved, resolved = find(checkpoint, tokenizer, ema, None if target is None else os.fspath(target))
     shape = ModelOverrides(
         block_size=block_size, algo=algo, length=length, chat=chat, self_conditioning=self_conditioning
     )
-    config = shape.applied(saved, 4 if saved.config.one_block else saved.config.block_size, learns=False)
+    try:
+        saved, resolved = find(checkpoint, tokenizer, ema, None if target is None else os.fspath(target))
+        config = shape.applied(saved, 4 if saved.config.one_block else saved.config.block_size, learns=False)
+    except NotACheckpoint:
+        if algo is None or target is not None:
+            raise
+        saved = _converted(os.path.expanduser(checkpoint), shape)
+        config, resolved = saved.config, saved.resolve_tokenizer(tokenizer)
     model = saved.build(Model, config, resolved, attn_backend, place, resolve_dtype(dtype, place))
     model._trained_on = saved.trained_on
     return model
+
+
+def _converted(name: str, shape: ModelOverrides) -> Checkpoint:
+    """Convert a transformers model as `model=pretrained` does, but for a longer default length."""
+    facts, size = lm.describe(name), shape.block_size or 4
+    facts["length"] = shape.length or min(facts["length"], Family.length) // size * size
+    saved = lm.converted(name, shape.new(**facts, block_size=size))
+    if shape.block_size not in (None, saved.config.block_size):
+        raise UserError(f"block_size={size} cannot go with algo={shape.algo}. Leave it out.")
+    tokenizer, packing = saved.resolve_tokenizer(), OBJECTIVES[saved.config.algo].default_packing
+    config = replace(saved.config, packing=packing, row_specials=tokenizer.bos_id != tokenizer.eos_id)
+    return replace(saved, config=config)

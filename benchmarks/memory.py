@@ -1,7 +1,8 @@
-"""Peak memory on a CPU: sampling from a checkpoint of SDAR-1.7B's size, and FSDP beside one process."""
+"""Peak memory on a CPU: sampling and LoRA at SDAR-1.7B's size, and FSDP beside one process."""
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -58,42 +59,58 @@ def peak(*arguments: str) -> int:
     return 1024 * int(subprocess.check_output(command))
 
 
+def training(scratch: Path, checkpoint: Path, run: str) -> list[str]:
+    """Return the arguments of two steps, a validation, a save and the export."""
+    (scratch / "text.txt").write_text("".join(f"Line number {n}.\n" for n in range(400)))
+    data = [
+        "data=files",
+        f"data.train={scratch}/text.txt",
+        "data.split_on=line",
+        f"data.cache_dir={scratch}/cache",
+    ]
+    steps = ["trainer.max_steps=2", "loader.batch_size=1", "validation.num_samples=0"]
+    return ["model=pretrained", f"checkpoint={checkpoint}", *data, *steps, f"hydra.run.dir={scratch / run}"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["sample", "fsdp"])
+    parser.add_argument("--only", choices=["sample", "lora", "fsdp"])
     only = parser.parse_args().only
-    with tempfile.TemporaryDirectory() as scratch:
-        if only != "fsdp":
-            size = write_sdar(Path(scratch, "large"), LARGE)
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        large, small = scratch / "large", scratch / "small"
+        size = 0 if only == "fsdp" else write_sdar(large, LARGE)
+        if only in (None, "sample"):
+            asked = "sampling.prompt=Once", "sampling.num_samples=1", "sampling.max_new_tokens=8"
             used = peak(
-                *(
-                    "mode=sample",
-                    f"checkpoint={scratch}/large",
-                    "trainer.precision=bf16",
-                    "sampling.prompt=Once",
-                ),
-                *("sampling.num_samples=1", "sampling.max_new_tokens=8", f"hydra.run.dir={scratch}/sample"),
+                "mode=sample",
+                f"checkpoint={large}",
+                "trainer.precision=bf16",
+                *asked,
+                f"hydra.run.dir={scratch}/sample",
             )
             print(f"Sampling: {used / 1e6:,.0f} MB, {used / size:.2f} times the weights.")
-        if only != "sample":
-            size = write_sdar(Path(scratch, "small"), SMALL)
-            Path(scratch, "text.txt").write_text("".join(f"Line number {n}.\n" for n in range(100)))
+        if only in (None, "lora"):
+            for recomputes in ("true", "false"):
+                lora = (
+                    "model.lora.rank=16",
+                    "trainer.precision=bf16",
+                    f"training.activation_checkpointing={recomputes}",
+                )
+                used = peak(*training(scratch, large, "lora"), "model.length=256", *lora)
+                print(
+                    f"LoRA, {lora[-1]}: {used / 1e6:,.0f} MB, {used / size:.2f} times the weights.",
+                    flush=True,
+                )
+                shutil.rmtree(scratch / "lora")
+        if only in (None, "fsdp"):
+            size = write_sdar(small, SMALL)
             for devices in (1, 2):
                 used = peak(
-                    *(
-                        "model=pretrained",
-                        f"checkpoint={scratch}/small",
-                        "model.length=32",
-                        "trainer.max_steps=2",
-                    ),
-                    *(
-                        "data=files",
-                        f"data.train={scratch}/text.txt",
-                        "data.split_on=line",
-                        "loader.batch_size=1",
-                    ),
-                    *(f"data.cache_dir={scratch}/cache", "validation.num_samples=0", "strategy=fsdp"),
-                    *(f"trainer.devices={devices}", f"hydra.run.dir={scratch}/train{devices}"),
+                    *training(scratch, small, f"train{devices}"),
+                    "model.length=32",
+                    "strategy=fsdp",
+                    f"trainer.devices={devices}",
                 )
                 print(f"Training {size / 2e6:,.0f}M parameters on {devices}: {used / 1e6:,.0f} MB a rank.")
 

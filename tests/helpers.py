@@ -33,6 +33,9 @@ DRAFTERS = FIXTURES / "drafters"
 PROBE = "+callbacks.probe._target_=tests.parts.Probe"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
 FAMILIES = ("gpt2", "llama", "qwen2", "qwen3", "mistral", "ministral", "ministral3")
+FAMILIES += ("gemma3_text", "phi3", "olmo2", "smollm3", "qwen3_moe")
+ENCODERS = ("modernbert", "bert", "roberta")
+WINDOW = 5
 
 
 def from_hub(name, *more):
@@ -67,16 +70,28 @@ def transformer_config(family, vocab_size, positions=64):
         "num_attention_heads": 4,
         "max_position_embeddings": positions,
     }
-    if family != "gpt2":
+    if family in ENCODERS:
+        sizes["intermediate_size"] = 48
+    elif family != "gpt2":
         sizes |= {"num_key_value_heads": 2, "intermediate_size": 48, "tie_word_embeddings": family != "qwen2"}
     if family in ("qwen3", "ministral", "ministral3"):
         sizes["head_dim"] = 16
     if family == "ministral3":  # So that its scaling of the queries shows.
         rope = {"rope_type": "default", "rope_theta": 100.0, "llama_4_scaling_beta": 0.5}
         sizes["rope_parameters"] = rope | {"original_max_position_embeddings": 4}
+    sliding = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "norm_topk_prob": True}
     last = vocab_size - 1
+    sizes |= {
+        "gemma3_text": sliding | {"head_dim": 16, "final_logit_softcapping": 2.0},
+        "phi3": {"sliding_window": WINDOW},
+        "smollm3": sliding | {"use_sliding_window": True, "no_rope_layers": [1, 0]},
+        "qwen3_moe": experts | {"use_sliding_window": True, "sliding_window": WINDOW},
+        "modernbert": {"local_attention": 2 * WINDOW - 2, "cls_token_id": last, "sep_token_id": last},
+    }.get(family, {})
+    padding = 1 if family == "roberta" else None
     return transformers.AutoConfig.for_model(
-        family, vocab_size=vocab_size, bos_token_id=last, eos_token_id=last, pad_token_id=None, **sizes
+        family, vocab_size=vocab_size, bos_token_id=last, eos_token_id=last, pad_token_id=padding, **sizes
     )
 
 
@@ -86,8 +101,8 @@ def randomise(module, scale=1.0):
     with torch.no_grad():
         for name, parameter in module.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
-            if parameter.ndim == 2:
-                parameter.copy_(noise * scale * parameter.shape[1] ** -0.5)
+            if parameter.ndim >= 2:
+                parameter.copy_(noise * scale * parameter.shape[-1] ** -0.5)
             else:
                 parameter.copy_(0.3 * noise + (name.endswith("weight") or "adaLN" in name))
     return module
@@ -96,7 +111,9 @@ def randomise(module, scale=1.0):
 def make_model(algo="bd3lm", block_size=4, length=16, n_letters=9, family=None, scale=1.0, **changes):
     tokenizer = letters(n_letters)
     settings = {"hidden_size": 32, "n_blocks": 2, "n_heads": 2, "cond_dim": 8, "packing": "wrap"}
-    settings["shifted"] = "drafter" in changes if algo == "joint" else algo == "ar" or family is not None
+    settings["shifted"] = (
+        "drafter" in changes if algo == "joint" else algo == "ar" or family not in (None, *ENCODERS)
+    )
     if family:
         settings |= {"transformer": transformer_config(family, n_letters + 1).to_dict(), "n_heads": 4}
         settings["backbone"] = "pretrained"
@@ -145,13 +162,21 @@ def small_drafter(folder, n_letters=3, block_size=4, family="llama", **shape):
 
 
 def save_transformer(folder, family, positions=64):
-    """A tiny random causal LM with byte tokens, as transformers saves one."""
+    """A tiny random LM with byte tokens, as transformers saves one. An encoder's MASK is 257."""
     import transformers
 
     transformers.utils.logging.disable_progress_bar()
-    model = transformers.AutoModelForCausalLM.from_config(transformer_config(family, 257, positions))
+    is_encoder, tokenizer = family in ENCODERS, Tokenizer.load("bytes")
+    kind = transformers.AutoModelForMaskedLM if is_encoder else transformers.AutoModelForCausalLM
+    model = kind.from_config(transformer_config(family, 257 + is_encoder, positions))
     randomise(model).eval().save_pretrained(folder)
-    Tokenizer.load("bytes").save(Path(folder))
+    if is_encoder:
+        tokenizer.backend.add_special_tokens(["[MASK]"])
+        settings = json.dumps(tokenizer.settings | {"mask_token": "[MASK]"})
+        tokenizer = Tokenizer(
+            {"tokenizer.json": tokenizer.backend.to_str(), "tokenizer_config.json": settings}
+        )
+    tokenizer.save(Path(folder))
     return model
 
 

@@ -72,7 +72,9 @@ def transformer(model, tokens, positions, mask, noisy=None, previous=None):
     import transformers
 
     settings = transformers.AutoConfig.for_model(**model.config.transformer)
-    plain = transformers.AutoModelForCausalLM.from_config(settings, attn_implementation="sdpa").eval()
+    is_encoder = "bert" in settings.model_type
+    kind = transformers.AutoModelForMaskedLM if is_encoder else transformers.AutoModelForCausalLM
+    plain = kind.from_config(settings, attn_implementation="sdpa", experts_implementation="eager").eval()
     own = dict(model.backbone.lm.named_parameters())
     weights = {k.replace(".base.", "."): w for k, w in own.items() if not k.endswith((".up", ".down"))}
     for name, module in plain.named_modules():
@@ -81,10 +83,15 @@ def transformer(model, tokens, positions, mask, noisy=None, previous=None):
             change = own[f"{name}.up"] @ own[f"{name}.down"] * drafter.alpha / drafter.rank
             module.register_forward_hook(lambda _, x, out, c=change: out + noisy[:, None] * (x[0] @ c.T))
     table = torch.cat([model.backbone.lm.get_input_embeddings().weight, model.backbone.mask_embedding[None]])
+    scale = settings.hidden_size**0.5 if "gemma" in settings.model_type else 1
+    distance, window = (positions[:, None] - positions).abs(), getattr(settings, "sliding_window", None)
+    near = distance <= window if is_encoder and window else distance < (window or math.inf)
+    full, sliding = (torch.where(seen, 0.0, -1e30)[None, None] for seen in (mask, mask & near))
+    by_type = {"full_attention": full, "sliding_attention": sliding}
     inputs = {
-        "inputs_embeds": (table[tokens] + self_conditioning(model, table, previous))[None],
-        "position_ids": positions[None],
-        "attention_mask": torch.where(mask, 0.0, -1e30)[None, None],
+        "inputs_embeds": (table[tokens] * scale + self_conditioning(model, table, previous))[None],
+        "position_ids": positions[None] + 2 * (settings.model_type == "roberta"),
+        "attention_mask": by_type if getattr(settings, "layer_types", None) else sliding,
     }
     return F.pad(torch.func.functional_call(plain, weights, kwargs=inputs).logits[0].double(), (0, 1))
 

@@ -7,7 +7,19 @@ from pathlib import Path
 from torch import Tensor
 
 from bd3lm.checkpoints import history, hub, migrations, record_file
-from bd3lm.checkpoints.adapters import dflash, dllm, dream, fast_dllm, llada, nemotron, published, sdar
+from bd3lm.checkpoints.adapters import (
+    dflash,
+    diffusion_gemma,
+    dllm,
+    dream,
+    fast_dllm,
+    llada,
+    llada2,
+    llada_moe,
+    nemotron,
+    published,
+    sdar,
+)
 from bd3lm.checkpoints.adapters.plain import Plain
 from bd3lm.checkpoints.checkpoint import Checkpoint, parse_config
 from bd3lm.checkpoints.history import History
@@ -20,7 +32,14 @@ from bd3lm.storage import atomic, check_version, read_json, write_json
 
 FORMAT_VERSION = 3
 OWN_FILES = ("config.json", WEIGHTS, history.FILE, record_file.FILE, *(name.split("/")[0] for name in FILES))
-_FAMILIES = sdar.SDAR, fast_dllm.FastDLLM, dllm.DLLM, llada.LLaDA, dream.Dream, nemotron.Nemotron
+_FAMILIES = (
+    *(sdar.SDAR, fast_dllm.FastDLLM, dllm.DLLM, llada_moe.LLaDAMoE, llada.LLaDA, llada2.LLaDA2),
+    *(dream.Dream, nemotron.Nemotron, diffusion_gemma.DiffusionGemma),
+)
+
+
+class NotACheckpoint(UserError):
+    """The folder holds another kind of model, which may yet be one to convert."""
 
 
 def write_folder(saved: Checkpoint, folder: Path) -> None:
@@ -66,13 +85,15 @@ def read_folder(name: str, target: str | None = None) -> Checkpoint:
     if dflash.is_drafter(record):
         return dflash.describe(folder, record, name, target)
     kind = str(record.get("model_type"))
-    if kind in ("bd3lm", "mdlm"):
+    if kind.lower() in ("bd3lm", "mdlm", "duo"):
         return published.describe_folder(folder, record, weights)
-    for family in (*_FAMILIES, Plain) if "bd3lm" in record else _FAMILIES:
-        if kind in family.architectures:
-            return family(record, name).describe(folder, name)
-    known = ", ".join(kind for family in _FAMILIES for kind in family.architectures)
-    raise UserError(
-        f"{name} holds a model of type {kind}, not a bd3lm checkpoint or one of {known}. "
-        "For a causal LM, use model=pretrained model.name_or_path=..."
+    for family in _FAMILIES:
+        if family.serves(record):
+            return family(record, name).describe(folder)
+    if "bd3lm" in record:
+        return Plain(record, name).describe(folder)
+    known = ", ".join(dict.fromkeys(kind for family in _FAMILIES for kind in family.architectures))
+    raise NotACheckpoint(
+        f"{name} holds a model of type {kind}, not a bd3lm checkpoint or one of {known}. To convert a "
+        "causal or masked LM, use model=pretrained model.name_or_path=..., or give bd3lm.load an algo."
     )

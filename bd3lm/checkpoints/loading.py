@@ -32,7 +32,7 @@ def find(
     saved = _describe(os.fspath(checkpoint), target) if ema else _live(Path(checkpoint).expanduser())
     saved = with_target(saved, target)
     resolved = saved.resolve_tokenizer(tokenizer)
-    if saved.published and resolved.vocab_size == saved.config.vocab_size:
+    if saved.published:
         saved, resolved = published.with_tokenizer(saved, resolved)
     return saved, resolved
 

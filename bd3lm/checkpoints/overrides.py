@@ -13,7 +13,7 @@ from bd3lm.diffusion.processes.base import PROCESSES
 from bd3lm.errors import UserError
 from bd3lm.models.backbones.base import BACKBONES
 from bd3lm.models.config import ModelConfig
-from bd3lm.settings import AutoFlag, BelowOne, Count, Settings
+from bd3lm.settings import AutoFlag, BelowOne, Count, NonNegative, Settings
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +66,7 @@ class ModelOverrides(Settings):
     backbone: str | None = None
     length: Annotated[int, Field(ge=2)] | None = None
     dropout: BelowOne | None = None
+    router_loss_weight: NonNegative | None = None
     hidden_size: Count | None = None
     n_blocks: Count | None = None
     n_heads: Count | None = None
@@ -106,6 +107,26 @@ class ModelOverrides(Settings):
         if self.self_conditioning is not None:
             return self.self_conditioning
         return config.self_conditioning and not OBJECTIVES[algo].always_shifted
+
+    def new(self, **facts: Any) -> ModelConfig:
+        """Build the config of a new model. `facts` win over the settings."""
+        values = {name: value for name, value in self if value is not None and name != "shifted"} | facts
+        values["chat"] = self.chat is True
+        if missing := [
+            name for name in ("length", "block_size", "algo", *SIZES[:3]) if values.get(name) is None
+        ]:
+            raise UserError(f"A new model needs {self.key(missing[0])}.")
+        objective = OBJECTIVES[values["algo"]]
+        if objective.refines:
+            raise UserError(
+                f"algo={values['algo']} trains on from a diffusion model. Name one with checkpoint=."
+            )
+        values["block_size"] = objective.resolve_block_size(values["block_size"], values["length"])
+        usual = objective.always_shifted or (facts.get("shifted", False) and not objective.clean_causal)
+        values["shifted"] = self.shift(values["algo"], usual)
+        process = values.get("process", "masked")
+        values["time_conditioning"] = self.takes_time(values["algo"], process, values["backbone"])
+        return with_all_options(ModelConfig(**values))
 
     def applied(self, saved: Checkpoint, default_block: int, learns: bool) -> ModelConfig:
         """Return the checkpoint's config with these changes.
@@ -158,6 +179,8 @@ class ModelOverrides(Settings):
             length=length,
             dropout=config.dropout if self.dropout is None else self.dropout,
         )
+        if self.router_loss_weight is not None:
+            changed = replace(changed, router_loss_weight=self.router_loss_weight)
         changed = with_all_options(changed)
         for name in ("backbone_options", *(() if learns else ("process", "process_options"))):
             if (new := getattr(changed, name)) != (old := getattr(config, name)):

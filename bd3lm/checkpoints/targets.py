@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from bd3lm.checkpoints.adapters import causal
+from bd3lm.checkpoints.adapters import lm
 from bd3lm.checkpoints.checkpoint import Checkpoint
 from bd3lm.checkpoints.tensors import checksum
 from bd3lm.data.tokenizer_files import looks_like_hub_id
@@ -28,12 +28,12 @@ def find_target(name: str) -> Checkpoint:
     if not (path.is_dir() or looks_like_hub_id(name)):
         raise UserError(f"The drafter's target {name} is neither a folder nor a Hub id. {HOW_TO_NAME}")
     name = str(path.resolve()) if path.is_dir() else name
-    found = causal.converted(name, ModelConfig(**causal.pretrained().describe(name), algo="ar", block_size=1))
+    found = lm.converted(name, ModelConfig(**lm.describe(name), algo="ar", block_size=1))
     config, weights = found.config, found.read_weights()
     files = sorted(path.glob("*.safetensors")) + sorted(path.glob("*.bin"))
     stamp = name, *((file.name, file.stat().st_size, file.stat().st_ctime_ns) for file in files)
     if stamp not in _checksums:  # In bfloat16, so that a copy which was saved in that type still matches.
-        own = LazyTensors.renamed(weights, {key: key for key in weights if key != causal.MASK})
+        own = LazyTensors.renamed(weights, {key: key for key in weights if key != lm.MASK})
         _checksums[stamp] = checksum(LazyTensors.mapped(own, Tensor.bfloat16))
     config = replace(config, target=Target(name, _checksums[stamp], config.length))
     return replace(found, config=config, read_weights=lambda: weights)
@@ -58,7 +58,7 @@ def drafter_config(target: Checkpoint, shape: Mapping[str, Any], block_size: int
     """Return the config of a drafter whose `model.drafter.*` keys are `shape`."""
     from bd3lm.models.drafters.dflash import DrafterSettings  # It imports transformers, which is slow.
 
-    settings = DrafterSettings(**shape).for_target(causal.pretrained().parse(target.config.transformer))
+    settings = DrafterSettings(**shape).for_target(lm.architectures().parse(target.config.transformer))
     values: dict[str, Any] = {
         "algo": "dflash",
         "chat": bool(target.resolve_tokenizer().chat_templates),

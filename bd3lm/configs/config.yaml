@@ -33,6 +33,7 @@ model:
   name_or_path: null
   shifted: auto  # Whether a token is predicted from the position before.
   chat: auto  # Whether a checkpoint takes its prompts through the chat template.
+  router_loss_weight: null  # For a mixture of experts. By default it is the model's own.
   lora:
     rank: 0
     alpha: null  # Twice the rank.

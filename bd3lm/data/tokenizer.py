@@ -146,6 +146,14 @@ class Tokenizer:
         files = {name: text for name, text in self.files.items() if name != "special_tokens_map.json"}
         return type(self)(files | {"tokenizer_config.json": json.dumps(settings)})
 
+    def without_spare_tokens(self, size: int) -> Self:
+        """Drop the special tokens from id `size` on, which have no embedding. Gemma 3 has one for images."""
+        if self.vocab_size <= size + 1:
+            return self
+        parts = json.loads(self.files["tokenizer.json"])
+        parts["added_tokens"] = [x for x in parts["added_tokens"] if x["id"] < size or not x["special"]]
+        return type(self)(self.files | {"tokenizer.json": json.dumps(parts)})
+
     def is_of_characters(self) -> bool:
         return all(len(token) == 1 for token in self.backend.get_vocab(with_added_tokens=False))
 

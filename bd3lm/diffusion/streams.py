@@ -171,6 +171,7 @@ class NoisedBatch(Inputs):
             positions=side_by_side([batch.position_ids.numpy()] * len(streams)),
             mask_rate=side_by_side([s.rate for s in streams]).float(),
             layout=blocks.layout([CLEAN if s.clean else NOISY + number for number, s in enumerate(streams)]),
+            is_real=side_by_side([blocks.roles != Role.PAD] * len(streams)),
             n_outputs=n_outputs,
             output_index=outputs,
             outputs_per_stream=[len(part.output_index) for part in parts],

@@ -10,7 +10,7 @@ import torch
 from pydantic import Field
 
 from bd3lm.checkpoints import targets
-from bd3lm.checkpoints.adapters import causal
+from bd3lm.checkpoints.adapters import lm
 from bd3lm.checkpoints.checkpoint import Checkpoint
 from bd3lm.checkpoints.frozen import find_frozen
 from bd3lm.checkpoints.history import History
@@ -230,7 +230,9 @@ def initial_model(job: Job, learns: bool, has_prompts: bool) -> InitialModel:
         if saved.config.foreign and learns and explicit.length is None:  # As when a causal LM is converted.
             size = explicit.block_size or (1 if saved.config.one_block else saved.config.block_size)
             wanted = min(settings.length or saved.config.length, saved.config.length)
-            explicit = explicit.model_copy(update={"length": wanted + -wanted % size})
+            explicit = explicit.model_copy(
+                update={"length": max(wanted + -wanted % size, min(2 * size, saved.config.length))}
+            )
         config = explicit.applied(saved, settings.block_size or 4, learns)
     elif source.name_or_path is not None and source.name == "drafter":
         if not learns:
@@ -241,7 +243,7 @@ def initial_model(job: Job, learns: bool, has_prompts: bool) -> InitialModel:
         converted = _converted(source.name_or_path, settings, explicit)
         config, tokenizer = converted.config, converted.resolve_tokenizer(source.tokenizer)
     else:
-        config = _new(settings, vocab_size=2, mask_id=1)
+        config = settings.new(vocab_size=2, mask_id=1)
     if lora.noisy_only:
         config = _with_drafter(config, lora, saved)
     packing = job.read(Packing, only_explicit=saved is not None and not learns)
@@ -267,28 +269,11 @@ def _with_drafter(config: ModelConfig, lora: LoRA, saved: Checkpoint | None) -> 
     return with_all_options(replace(config, drafter=drafter, shifted=saved.config.shifted if saved else True))
 
 
-def _new(settings: ModelOverrides, **facts: Any) -> ModelConfig:
-    """Build the config of a new model. `facts` win over the settings."""
-    values = {name: value for name, value in settings if value is not None and name != "shifted"} | facts
-    values["chat"] = settings.chat is True
-    if missing := [name for name in ("length", "block_size", "algo", *SIZES[:3]) if values.get(name) is None]:
-        raise UserError(f"A new model needs {settings.key(missing[0])}.")
-    objective = OBJECTIVES[values["algo"]]
-    if objective.refines:
-        raise UserError(f"algo={values['algo']} trains on from a diffusion model. Name one with checkpoint=.")
-    values["block_size"] = objective.resolve_block_size(values["block_size"], values["length"])
-    usual = objective.always_shifted or (facts.get("shifted", False) and not objective.clean_causal)
-    values["shifted"] = settings.shift(values["algo"], usual)
-    process = values.get("process", "masked")
-    values["time_conditioning"] = settings.takes_time(values["algo"], process, values["backbone"])
-    return with_all_options(ModelConfig(**values))
-
-
 def _converted(name: str, settings: ModelOverrides, explicit: ModelOverrides) -> Checkpoint:
-    facts = causal.pretrained().describe(name)
+    facts = lm.describe(name)
     explicit.refuse_contradictions(facts, name, *SIZES[:3])
     facts["length"] = explicit.length or min(settings.length or facts["length"], facts["length"])
-    return causal.converted(name, _new(settings, **facts))
+    return lm.converted(name, settings.new(**facts))
 
 
 def _new_drafter(name: str, settings: ModelOverrides, explicit: ModelOverrides) -> Checkpoint:

@@ -1,6 +1,6 @@
 """The block-causal attention mask. `visible` defines it, for training and for decoding.
 
-The back ends in `attention/` skip work by its two clauses, so a change to it must be made there too.
+The back ends in `attention/` skip work by its clauses, so a change to it must be made there too.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,26 +17,45 @@ CLEAN, NOISY = 0, 1
 
 
 class TokenCoords(NamedTuple):
-    """Each token's segment (its piece of a document), block and stream. The tensors broadcast."""
+    """Each token's segment (its piece of a document), block, stream and place. The tensors broadcast."""
 
     segment: Tensor
     block: Tensor
     stream: Tensor
+    position: Tensor
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "TokenCoords":
-        return TokenCoords(function(self.segment), function(self.block), function(self.stream))
+        return TokenCoords(*(function(x) for x in self))
 
 
-def visible(query: TokenCoords, key: TokenCoords) -> Tensor:
+@dataclass(frozen=True)
+class Window:
+    """A sliding window: a token sees only those that are fewer than `size` positions away, on either side.
+
+    With `by_block`, the distance is that between the starts of their blocks, so a block sees all of itself.
+    That needs a causal clean stream, in which each token is a block.
+    """
+
+    size: int
+    by_block: bool = False
+
+    def coordinate(self, coords: TokenCoords) -> Tensor:
+        return coords.block if self.by_block else coords.position
+
+
+def visible(query: TokenCoords, key: TokenCoords, window: Window | None = None) -> Tensor:
     """Within its segment, a token sees its own block of its own stream, and the earlier clean blocks."""
     own_block = (key.stream == query.stream) & (key.block == query.block)
     clean_past = (key.stream == CLEAN) & (key.block < query.block)
-    return (key.segment == query.segment) & (own_block | clean_past)
+    seen = (key.segment == query.segment) & (own_block | clean_past)
+    if window is None:
+        return seen
+    return seen & ((window.coordinate(query) - window.coordinate(key)).abs() < window.size)
 
 
-def dense_mask(queries: TokenCoords, keys: TokenCoords) -> Tensor:
+def dense_mask(queries: TokenCoords, keys: TokenCoords, window: Window | None = None) -> Tensor:
     """Map (rows, q) and (rows, k) to (rows, 1, q, k), which is true where the query sees the key."""
-    return visible(queries.map(lambda x: x[:, None, :, None]), keys.map(lambda x: x[:, None, None]))
+    return visible(queries.map(lambda x: x[:, None, :, None]), keys.map(lambda x: x[:, None, None]), window)
 
 
 def required_streams(block_size: int, length: int, shifted: bool) -> tuple[int, ...]:
@@ -61,6 +80,26 @@ class AttentionPlan(Protocol):
 
 
 @dataclass(frozen=True)
+class SlidingPlan:
+    """The plan for a backbone that has a `window`. The layers that slide attend through `sliding`."""
+
+    full: AttentionPlan
+    sliding: AttentionPlan
+
+    @property
+    def n_outputs(self) -> int:
+        return self.full.n_outputs
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
+        return self.full.attend(q, k, v, scale)
+
+
+def with_window(build: Callable[[Window | None], AttentionPlan], window: Window | None) -> AttentionPlan:
+    """Build a plan, and beside it another for the `window`, if there is one."""
+    return build(None) if window is None else SlidingPlan(build(None), build(window))
+
+
+@dataclass(frozen=True)
 class AttentionLayout:
     """The coordinates of a packed batch's tokens, on the host. A row has its streams side by side.
 
@@ -72,6 +111,7 @@ class AttentionLayout:
     coords: TokenCoords
     length: int
     pattern: str
+    window: Window | None = None
 
     @classmethod
     def from_batch(
@@ -101,7 +141,8 @@ class AttentionLayout:
         segment = new_segment.cumsum(1).int().repeat(1, len(streams))
         stream = torch.tensor(streams, dtype=torch.int32).repeat_interleave(batch.row_length)
         pattern = cls.pattern_of(block_size, batch.row_length, streams)
-        return cls(TokenCoords(segment, block, stream.expand_as(segment)), batch.row_length, pattern)
+        coords = TokenCoords(segment, block, stream.expand_as(segment), column.repeat(1, len(streams)))
+        return cls(coords, batch.row_length, pattern)
 
     @staticmethod
     def pattern_of(block_size: int, length: int, streams: Sequence[int]) -> str:

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from bd3lm.data.batch import PackedBatch
 from bd3lm.errors import UserError
-from bd3lm.models.attention.sdpa import TiledSDPA
 from bd3lm.models.attention_mask import CLEAN, AttentionLayout
 from bd3lm.models.backbones.base import BACKBONES
 from bd3lm.models.config import ModelConfig
@@ -39,11 +38,12 @@ def check_backbone(config: ModelConfig) -> None:
 
     def run(tokens: Tensor, bounds: list[int], cache: Cache | None = None) -> Tensor:
         batch = PackedBatch.from_boundaries(tokens, torch.tensor(bounds))
-        plan = TiledSDPA(AttentionLayout.from_batch(batch, 1, [CLEAN]), len(tokens), tokens.device)
+        network = Network(config, backbone)
+        plan = network.sdpa_plan(AttentionLayout.from_batch(batch, 1, [CLEAN]))
         inputs = Inputs(
             tokens=tokens[None], positions=batch.position_ids[None], mask_rate=torch.zeros(1, len(tokens))
         )
-        return Network(config, backbone)(inputs, plan=plan, cache=cache).hidden[0]
+        return network(inputs, plan=plan, cache=cache).hidden[0]
 
     tokens, recorder = torch.randint(config.vocab_size, (4,)), _Recorder()
     packed, alone = run(tokens, [0, 2, 4])[2], run(tokens[2:3], [0, 1], recorder)[0]

@@ -7,14 +7,14 @@ from pydantic import PositiveFloat, with_config
 
 from bd3lm.errors import UserError
 from bd3lm.models.attention_mask import AttentionLayout, required_streams
-from bd3lm.settings import BelowOne, Count, Natural
+from bd3lm.settings import BelowOne, Count, Natural, NonNegative
 
-ARCHITECTURES = "gpt2", "llama", "qwen2", "qwen3", "mistral", "ministral", "ministral3"  # Of `transformer`.
 # The keys of `ModelConfig.sampler` that hold whichever reveal rule is used.
 RULE_INDEPENDENT_KEYS = "inject_bos", "max_new_tokens", "var_length", "window"
 SamplerKey = Literal[
     "inject_bos", "max_new_tokens", "var_length", "window",
-    "reveal", "confidence_threshold", "temperature", "p_nucleus", "ar_first",
+    "reveal", "confidence_threshold", "temperature", "p_nucleus", "ar_first", "edit_threshold",
+    "max_passes", "first_temperature", "last_temperature", "entropy_budget", "stop_entropy", "stable_passes",
 ]  # fmt: skip
 
 
@@ -53,6 +53,8 @@ class ModelConfig:
         block_size: as the algorithm uses it: 1 for AR, `length` for MDLM.
         vocab_size: MASK included.
         transformer: for a pretrained backbone, its transformers configuration.
+        router_loss_weight: for a mixture of experts. None is the `transformer`'s own, or else 0.
+        marks_noisy: the backbone computes a noisy token otherwise than a clean one, though it has no time.
         shifted: token i is predicted from position i - 1, so a block's first from the clean block before.
         clean_causal: a clean token sees those up to itself, not its whole block, and predicts the next.
         grid: blocks count from the `start` of the text, or so that one starts where the `prompt` ends. A
@@ -82,6 +84,8 @@ class ModelConfig:
     backbone: str = "dit"
     backbone_options: dict[str, Any] = field(default_factory=dict)
     transformer: dict[str, Any] | None = None
+    router_loss_weight: NonNegative | None = None
+    marks_noisy: bool = False
     algo: str = "bd3lm"
     algo_options: dict[str, Any] = field(default_factory=dict)
     block_size: Count = 4
@@ -168,7 +172,7 @@ class ModelConfig:
     @property
     def takes_mask_rate(self) -> bool:
         """Whether the backbone reads `mask_rate`: as its time, or to tell noisy tokens from clean ones."""
-        return self.time_conditioning or self.drafter is not None
+        return self.time_conditioning or self.marks_noisy or self.drafter is not None
 
     @property
     def base_is_frozen(self) -> bool:

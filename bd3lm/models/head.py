@@ -26,11 +26,15 @@ class Head:
 
     Attributes:
         projection: an `nn.Linear`, or a module that wraps one and has its `weight`.
+        transform: the modules that an encoder applies before the projection.
+        cap: if given, each logit x becomes cap * tanh(x / cap).
         compiles: whether the loss goes through `torch.compile`.
     """
 
     projection: Any
     mask_id: int
+    transform: tuple[Callable[[Tensor], Tensor], ...] = field(default=(), kw_only=True)
+    cap: float | None = field(default=None, kw_only=True)
     compiles: bool = field(default=False, kw_only=True)
 
     @property
@@ -41,15 +45,23 @@ class Head:
             layer._forward_hooks or layer._forward_pre_hooks
         )
 
+    def _transformed(self, hidden: Tensor) -> Tensor:
+        for step in self.transform:
+            hidden = step(hidden)
+        return hidden
+
     def logits(self, hidden: Tensor) -> Tensor:
         """Return logits in float32. Near -100, where GPT-2's logits lie, bfloat16's values are 0.5 apart."""
         layer, kind = self.projection, "cuda" if hidden.is_cuda else "cpu"
+        hidden = self._transformed(hidden)
         with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
             if self._is_bare_linear:
                 logits = float32_logits(hidden, layer.weight, layer.bias)
             else:
                 logits = layer(hidden.to(layer.weight.dtype)).float()
                 logits = logits.clone() if logits.requires_grad else logits
+        if self.cap is not None:
+            logits = self.cap * torch.tanh(logits / self.cap)
         logits[..., self.mask_id : self.mask_id + 1] = -torch.inf
         return logits
 
@@ -74,10 +86,10 @@ class Head:
         if not targets.shape == weights.shape == hidden.shape[:1]:
             raise ValueError(f"Targets and weights must both have the shape ({len(hidden)},).")
         # The fused kernel has no gradient for the weights.
-        if self._is_bare_linear and not weights.requires_grad:
+        if self._is_bare_linear and self.cap is None and not weights.requires_grad:
             weight, bias = self.projection.weight, self.projection.bias
             return FusedCrossEntropy.apply(
-                hidden, weight, bias, targets, weights, self.mask_id, self.compiles
+                self._transformed(hidden), weight, bias, targets, weights, self.mask_id, self.compiles
             )
         picked = self.map(lambda log_probs, wanted: log_probs.gather(1, wanted), hidden, targets[:, None])
         return -(weights * picked[:, 0]).sum()

@@ -105,8 +105,8 @@ class CacheLayout(NamedTuple):
     back: int = 0
     step: int = 0
 
-    def locate(self, columns: Tensor, noisy_start: Tensor, end: Tensor | None) -> tuple[TokenCoords, Tensor]:
-        """Return the coordinates and the positions of `columns`, which is (rows, n) or (n,).
+    def locate(self, columns: Tensor, noisy_start: Tensor, end: Tensor | None) -> TokenCoords:
+        """Return the coordinates of `columns`, which is (rows, n) or (n,).
 
         The clean tokens end at `noisy_start`, and blocks are counted from there. Positions from `end` on
         are padding. Both are (rows,).
@@ -117,7 +117,7 @@ class CacheLayout(NamedTuple):
         stream = torch.where(clean, CLEAN, NOISY + copy)
         positions = torch.where(clean, columns, first + beyond % self.block_size)
         segment = torch.zeros_like(stream) if end is None else (positions >= end[:, None]).long()
-        return TokenCoords(segment, (first - noisy_start[:, None]) // self.clean_block, stream), positions
+        return TokenCoords(segment, (first - noisy_start[:, None]) // self.clean_block, stream, positions)
 
 
 @dataclass(frozen=True)

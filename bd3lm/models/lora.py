@@ -2,16 +2,19 @@
 
 import functools
 import importlib
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from pydantic import PositiveFloat
-from torch import Tensor
+from torch import Tensor, nn
 
 from bd3lm.errors import UserError
 from bd3lm.models.backbones.base import BACKBONES, Backbone
 from bd3lm.models.config import Drafter, ModelConfig
+from bd3lm.models.experts import Experts, routers_of
 from bd3lm.models.weights import LazyTensors, allocate
 from bd3lm.settings import Natural, Settings
 
@@ -19,9 +22,10 @@ _DRAFTER_RANK = 32
 
 
 class LoRA(Settings):
-    """Adapters on every linear layer of the transformer's blocks. MASK's embedding is trained too.
+    """Adapters on the matrices of the layers and of their experts, but not on routers.
 
-    With `noisy_only` they are a drafter, which is part of the model's configuration and never merged.
+    MASK's embedding is trained too. With `noisy_only` they are a drafter, which is part of the model's
+    configuration and never merged.
     """
 
     section = "model.lora"
@@ -62,8 +66,8 @@ class LoRA(Settings):
             raise UserError(f"This model's drafter has model.lora.rank={own.rank} and alpha={own.alpha:g}.")
         return own
 
-    def settings(self, family: str) -> Any:
-        """Return peft's configuration for these adapters."""
+    def settings(self, layers: Iterable[str], family: str) -> Any:
+        """Return peft's configuration for adapters on the linear `layers`."""
         try:
             import peft
         except ImportError:
@@ -71,30 +75,54 @@ class LoRA(Settings):
         return peft.LoraConfig(
             r=self.rank,
             lora_alpha=self.alpha or 2 * (self.rank or 0),
-            target_modules="all-linear",
+            target_modules=list(layers),
             fan_in_fan_out=family == "gpt2",
         )
 
     def attach(self, backbone: Backbone) -> None:
-        if self.merges:
-            lm: Any = backbone.lm
-            for parameter in lm.parameters():  # peft would put the adapters on the meta device too.
-                if parameter.is_meta:
-                    allocate(parameter, "cpu", parameter.dtype)
-            settings = self.settings(lm.config.model_type)
-            importlib.import_module("peft").inject_adapter_in_model(settings, lm)
+        """Add the adapters, and freeze the transformer. Its own weights may be on the meta device."""
+        if not self.merges:
+            return
+        lm: Any = backbone.lm
+        inside = {module for layer in backbone.layers for module in layer.modules()} - _in_routers(backbone)
+        linears = {name: m for name, m in lm.named_modules() if m in inside and _is_linear(m)}
+        settings = self.settings(linears, lm.config.model_type)
+        on_meta = [module.weight for module in linears.values() if module.weight.is_meta]
+        for weight in on_meta:  # peft would put the adapters on that device too.
+            allocate(weight, "cpu", weight.dtype)
+        importlib.import_module("peft").inject_adapter_in_model(settings, lm)
+        for weight in on_meta:
+            allocate(weight, "meta", weight.dtype)
+        for module in lm.modules():
+            if isinstance(module, Experts):
+                module.add_adapters(settings.r, settings.lora_alpha)
 
     def merged(self, weights: Mapping[str, Tensor], config: ModelConfig) -> LazyTensors:
-        """Merge the adapters into the weights: W + alpha / rank * B A."""
+        """Merge the adapters into the weights, in float32: W + alpha / rank * B A."""
         transposed = (config.transformer or {}).get("model_type") == "gpt2"
 
-        def merge(layer: str) -> Tensor:
-            down, up = (weights[f"{layer}.lora_{part}.default.weight"] for part in "AB")
-            change = up @ down * ((self.alpha or 2 * len(down)) / len(down))
-            return weights[f"{layer}.base_layer.weight"] + (change.T if transposed else change)
+        def merge(name: str, down_name: str) -> Tensor:
+            down, up = weights[down_name], weights[down_name.replace(".lora_A.", ".lora_B.")]
+            with torch.autocast(down.device.type, enabled=False):
+                change = (up @ down).mul_((self.alpha or 2 * down.shape[-2]) / down.shape[-2])
+            return weights[plain[name]] + (change.T if transposed else change)
 
         plain = {name.replace(".base_layer.", "."): name for name in weights if ".lora_" not in name}
-        layers = [name.partition(".lora_A.")[0] for name in weights if ".lora_A." in name]
+        adapted = {re.sub(r"lora_A\.(default\.)?", "", name): name for name in weights if ".lora_A." in name}
         return LazyTensors.renamed(weights, plain) | LazyTensors(
-            {f"{x}.weight": functools.partial(merge, x) for x in layers}
+            {name: functools.partial(merge, name, down) for name, down in adapted.items()}
         )
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or type(module).__name__.endswith("Conv1D")  # GPT-2's is one too.
+
+
+def _in_routers(backbone: Backbone) -> set[nn.Module]:
+    return {module for router in routers_of(backbone) for module in router.modules()}
+
+
+def frozen_matrices(backbone: Backbone) -> set[Tensor]:
+    """Return the frozen weights that autocast would round in each pass, so that they can be kept rounded."""
+    exact: set[Tensor] = {weight for router in routers_of(backbone) for weight in router.parameters()}
+    return {x for x in backbone.parameters() if x.ndim > 1 and not x.requires_grad and x not in exact}

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from bd3lm.errors import UserError
 from bd3lm.models.attention.backends import Backend, Task, choose_backend, plan_class
-from bd3lm.models.attention_mask import AttentionLayout, AttentionPlan
+from bd3lm.models.attention.sdpa import TiledSDPA
+from bd3lm.models.attention_mask import AttentionLayout, AttentionPlan, with_window
 from bd3lm.models.backbones.base import Backbone
 from bd3lm.models.config import ModelConfig
 from bd3lm.models.flops import PassSize, visible_pairs
@@ -33,6 +34,7 @@ class Inputs:
         n_padded: how many of the `output_index` are only padding.
         previous: (rows, seq, hidden size) for self-conditioning: each unknown token's `expected_embedding`
             under the previous pass, and zeros elsewhere.
+        is_real: (rows, seq) false at the padding. With it, a mixture of experts reports on its routers.
     """
 
     tokens: Tensor
@@ -44,6 +46,7 @@ class Inputs:
     outputs_per_stream: list[int] | None = None
     n_padded: int = 0
     previous: Tensor | None = None
+    is_real: Tensor | None = None
 
 
 class Output(NamedTuple):
@@ -52,7 +55,8 @@ class Output(NamedTuple):
     Attributes:
         hidden: for each stream, (n, hidden size): the states that predict its scored tokens.
         features: (rows, seq, layers * hidden size): the states after the layers that were asked for.
-        aux: losses of the backbone's own, such as a router's. Each is a mean over the pass.
+        aux: losses of the backbone's own, such as a router's. Each is a mean over the pass. The entry
+            `expert_load`, (layers, experts), is no loss, and is only logged.
     """
 
     hidden: list[Tensor]
@@ -73,6 +77,8 @@ class Network(nn.Module):
         self.config, self.backbone = config, backbone
         self.attn_backend: str = checked("model.attn_backend", attn_backend, Backend)
         self.compiled = self.decodes_only = False
+        if config.router_loss_weight is not None and not backbone.trains_experts:
+            raise UserError("model.router_loss_weight is for training a mixture of experts. Leave it out.")
         if config.self_conditioning and not (
             hasattr(backbone, "self_conditioning")
             and "previous" in inspect.signature(backbone.forward).parameters
@@ -109,13 +115,22 @@ class Network(nn.Module):
         return (logits.softmax(-1)[..., : len(table)].to(table.dtype) @ table).to(table.dtype)
 
     def backend_for(self, task: Task, pattern: str) -> str:
-        head_dim = self.backbone.head_dim
+        pattern, head_dim = "window" if self.backbone.window else pattern, self.backbone.head_dim
         return choose_backend(self.attn_backend, task, pattern, self.device, self.dtype, head_dim)
 
     def plan(self, layout: AttentionLayout, n_outputs: int | None = None) -> AttentionPlan:
         """Build the attention back end's form of the mask."""
         backend = self.backend_for("training" if torch.is_grad_enabled() else "scoring", layout.pattern)
-        return plan_class(backend, self.compiled)(layout, n_outputs or layout.seq_len, self.device)
+        return self._plan(plan_class(backend, self.compiled), layout, n_outputs or layout.seq_len)
+
+    def sdpa_plan(self, layout: AttentionLayout) -> AttentionPlan:
+        """Build a plan for a pass of any width and pattern, which only SDPA serves well."""
+        return self._plan(TiledSDPA, layout, layout.seq_len)
+
+    def _plan(self, kind: Any, layout: AttentionLayout, n_outputs: int) -> AttentionPlan:
+        return with_window(
+            lambda window: kind(replace(layout, window=window), n_outputs, self.device), self.backbone.window
+        )
 
     def forward(
         self,
@@ -141,6 +156,8 @@ class Network(nn.Module):
         mask_rate = batch.mask_rate if self.config.takes_mask_rate else None
         if self.config.self_conditioning and batch.previous is not None:
             inputs["previous"] = batch.previous
+        if self.backbone.trains_experts and batch.is_real is not None:
+            inputs["is_real"] = batch.is_real
         # The last layer computes only the positions that are used, unless it is compiled or recorded.
         selects_afterwards = self.compiled or bool(layers)
         arguments = batch.tokens, batch.positions, plan, mask_rate, cache
@@ -161,11 +178,13 @@ class Network(nn.Module):
     def flops(self, batch: Inputs, output: Output) -> int:
         """Count the pass that gave `output`, with the head, and with its backward pass if it has one."""
         (rows, seq), layout = batch.tokens.shape, batch.layout
+        window, pairs = self.backbone.window, visible_pairs(layout, seq) if layout else 0
         size = PassSize(
             tokens=rows * seq,
             outputs=sum(map(len, output.hidden)) - batch.n_padded,
             context=rows * (layout.seq_len - seq) if layout else 0,
-            pairs=visible_pairs(layout, seq) if layout else 0,
+            pairs=pairs,
+            sliding_pairs=visible_pairs(layout, seq, window) if layout and window else pairs,
             learns=output.hidden[0].requires_grad,
         )
         total = self.backbone.flops(size)
@@ -181,9 +200,13 @@ def _recording(backbone: Backbone, wanted: Sequence[int]) -> Iterator[list[Tenso
     count, outputs = len(backbone.layers), list[Tensor]()
     if absent := [number for number in wanted if not -count <= number < count]:
         raise UserError(f"There is no layer {absent[0]}: this network has {count}, counted from 0.")
+
+    def record(layer: nn.Module, inputs: object, output: Any) -> None:
+        outputs.append(output[0] if isinstance(output, tuple) else output)
+
     with contextlib.ExitStack() as hooks:
         for layer in dict.fromkeys(backbone.layers):
-            hooks.enter_context(layer.register_forward_hook(lambda _, __, output: outputs.append(output)))
+            hooks.enter_context(layer.register_forward_hook(record))
         yield outputs
 
 

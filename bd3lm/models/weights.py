@@ -87,6 +87,9 @@ class WeightLoader:
             raise UserError(f"{self.source}: tensor {name} holds NaN or infinity.")
         return tensor
 
+    def is_stored_as(self, own: Tensor, dtype: torch.dtype) -> bool:
+        return own in self._names and self.weights[self._names[own]].dtype == dtype
+
     def checked(self) -> LazyTensors:
         return LazyTensors({name: functools.partial(self.read, own) for own, name in self._names.items()})
 

@@ -53,8 +53,7 @@ class Block:
         self._rngs = [sequence.block_rng() for sequence in self.sequences]
         self.masked: Any = masked.copy()
         if not self.process.absorbing:  # The block starts from the process's own noise, not from masks.
-            prior = self._for_each_row(lambda rng, shape: self.process.prior(shape, rng), tokens.shape[1:])
-            tokens = np.where(masked, prior, tokens)
+            tokens = np.where(masked, self.noise(), tokens)
         self.tokens = self.send(tokens.copy())
         self.trace: list[Write] = []
         self.rounds: list[list[tuple[int, int]]] = [[] for _ in self.sequences]
@@ -82,6 +81,10 @@ class Block:
         """Draw (rows, *shape) from each row's own generator. The shape must not depend on the batch."""
         return self._for_each_row(np.random.Generator.random, shape)
 
+    def noise(self) -> np.ndarray:
+        """Draw (rows, block size) tokens from the process's prior, with each row's own generator."""
+        return self._for_each_row(lambda rng, shape: self.process.prior(shape, rng), self.masked.shape[1:])
+
     def _for_each_row(self, sample: Callable[..., np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
         width = self.masked.shape[1]
         if not (self.config.variable_length_block and shape[-1:] == (width,)):
@@ -99,6 +102,7 @@ class Block:
         active: np.ndarray | None = None,
         copies: Tensor | None = None,
         rate: Tensor | None = None,
+        temperature: float = 1.0,
     ) -> Tensor:
         """Run one pass, and return logits (rows, n, vocabulary) for the positions `wanted`, (rows, n).
 
@@ -107,6 +111,7 @@ class Block:
             copies: (rows, copies, block size), which run in place of `tokens` and do not see each other.
                 `wanted` then indexes the flattened copies * block size columns.
             rate: (rows,) the time, for time conditioning. By default it is the share of masks.
+            temperature: divides the logits, already before they condition the next pass.
         """
         tokens = self.tokens if copies is None else copies.flatten(1)
         if active is None:
@@ -117,13 +122,13 @@ class Block:
                 logits = self._engine.denoiser.predict(tokens, wanted, rate)
             elif tokens.shape == self.tokens.shape:
                 logits = self._previous.predict(
-                    tokens, wanted, rate, self.send(self.masked), self.send(active)
+                    tokens, wanted, rate, self.send(self.masked), self.send(active), temperature
                 )
             else:
                 raise UserError(
                     "Under algo.self_conditioning, a pass cannot run copies of a block side by side."
                 )
-        logits = self._ban_special_tokens(logits, wanted)
+        logits = self._ban_special_tokens(logits if temperature == 1 else logits / temperature, wanted)
         if not self._has_processors:
             return logits
         logits, size = with_mask_column(logits, self.mask_id).clone(), self.masked.shape[1]

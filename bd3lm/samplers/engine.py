@@ -88,8 +88,16 @@ class Engine:
         vars(self).pop("banned_in_gaps", None)  # It is on the model's device.
         self.device = self.model.device
 
+        has_graphs = settings.uses_graphs(self.config, self.device)
+        if has_graphs and self.model.backbone.waits_for_device(self.model.dtype):
+            problem = "On this GPU and in this precision, the experts cannot run in CUDA graphs"
+            if True in (settings.cuda_graph, settings.compile):
+                raise UserError(f"{problem}. Leave out sampling.cuda_graph and sampling.compile.")
+            log.warning("%s, so they run without.", problem)
+            has_graphs = False
+
         def runner() -> Denoiser:
-            kind = GraphRunner if settings.uses_graphs(self.config, self.device) else ModelRunner
+            kind = GraphRunner if has_graphs else ModelRunner
             self.runners.append(kind(self.model.network, settings, self.rule, self.nfe))
             return self.runners[-1]
 

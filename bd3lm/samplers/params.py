@@ -235,7 +235,8 @@ class SamplerSettings(SamplingParams, EngineSettings):
         objective = build_objective(config)
         if reveal := objective.default_rule():
             own["reveal"] = reveal
-        if "reveal" in explicit or not self.first_hitting or needs_time(config):
+        cannot_serve = "reveal" in own and RULES[own["reveal"]].needs_masks and needs_time(config)
+        if "reveal" in explicit or not self.first_hitting or cannot_serve:
             own = {name: value for name, value in own.items() if name in RULE_INDEPENDENT_KEYS}
         own |= objective.sampling_defaults(tokenizer) if tokenizer else {}
         does_not_apply = {

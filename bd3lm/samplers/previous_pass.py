@@ -19,7 +19,13 @@ class PreviousPass:
         self._everywhere = torch.arange(size, device=table.device).expand(rows, size)
 
     def predict(
-        self, tokens: Tensor, wanted: Tensor, rate: Tensor, is_open: Tensor, active: Tensor
+        self,
+        tokens: Tensor,
+        wanted: Tensor,
+        rate: Tensor,
+        is_open: Tensor,
+        active: Tensor,
+        temperature: float,
     ) -> Tensor:
         """As `Denoiser.predict`. `is_open`, (rows, block size), marks the positions that are to be filled in.
 
@@ -35,6 +41,6 @@ class PreviousPass:
         finally:
             for runner in engine.runners:
                 runner.previous = None
-        expected = self._network.expected_embedding(logits) * is_unknown[..., None]
+        expected = self._network.expected_embedding(logits / temperature) * is_unknown[..., None]
         self._expected = expected.where(active[:, None, None], self._expected)
         return logits.take_along_dim(wanted[..., None], 1)

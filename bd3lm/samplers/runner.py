@@ -13,9 +13,8 @@ from torch import Tensor
 from bd3lm.data.batch import PackedBatch
 from bd3lm.data.tokenizer import common_prefix_length
 from bd3lm.models.attention.flash import FlashDecodePlan
-from bd3lm.models.attention.sdpa import TiledSDPA
 from bd3lm.models.attention.triton import TritonDecodePlan
-from bd3lm.models.attention_mask import CLEAN, AttentionLayout, AttentionPlan, dense_mask
+from bd3lm.models.attention_mask import CLEAN, AttentionLayout, AttentionPlan, Window, dense_mask, with_window
 from bd3lm.models.fast.decoding import arrange_weights
 from bd3lm.models.kv_cache import (
     CacheLayout,
@@ -104,19 +103,20 @@ class ForwardPass:
     ) -> AttentionMetadata:
         """Prepare for `width` tokens a row. `key_columns` are the cache columns 0, 1, ... to attend to."""
         columns = inputs.n_cached[:, None] + torch.arange(width, device=key_columns.device)
-        queries, positions = layout.locate(columns, inputs.noisy_start, inputs.end)
-        plan: AttentionPlan
-        if self.backend == "flash":
-            plan = FlashDecodePlan(inputs.n_cached, layout.block_size, width)
-        else:
-            seen = dense_mask(queries, layout.locate(key_columns, inputs.noisy_start, inputs.end)[0])
+        queries = layout.locate(columns, inputs.noisy_start, inputs.end)
+
+        def build_plan(window: Window | None) -> AttentionPlan:
+            if self.backend == "flash":
+                return FlashDecodePlan(inputs.n_cached, layout.block_size, width)
+            seen = dense_mask(queries, layout.locate(key_columns, inputs.noisy_start, inputs.end), window)
             mask = torch.where(seen, 0.0, -torch.inf).to(self.dtype)
             is_triton = self.backend == "triton"
-            plan = TritonDecodePlan(mask, inputs.n_cached, width) if is_triton else DecodeSDPA(mask, width)
+            return TritonDecodePlan(mask, inputs.n_cached, width) if is_triton else DecodeSDPA(mask, width)
+
         slots = torch.arange(columns.shape[0], device=key_columns.device)[:, None]
         return AttentionMetadata(
-            positions=positions.clamp(0, self.max_length - 1),  # Drafts may reach past the window, unused.
-            plan=plan,
+            positions=queries.position.clamp(0, self.max_length - 1),  # Drafts may reach past it, unused.
+            plan=with_window(build_plan, self.network.backbone.window),
             is_noisy=queries.stream != CLEAN,
             cache=None
             if self.cache is None
@@ -243,11 +243,9 @@ class ModelRunner(Denoiser):
                 positions=torch.arange(width, device=self.device).expand(tokens.shape),
                 output_index=torch.zeros(1, dtype=torch.long, device=self.device),
             )
-            # Prompts are block-causal and of any width, which only SDPA serves well.
-            plan = TiledSDPA(layout, width, self.device)
             self.network(
                 batch,
-                plan=plan,
+                plan=self.network.sdpa_plan(layout),
                 cache=PrefillCache(cache, self._to_device(group)),
                 **self.forward_pass.inputs,
             )

@@ -1,6 +1,7 @@
 """The loggers of a run: CSV, TensorBoard, and Weights & Biases."""
 
 import contextlib
+import csv
 import hashlib
 import importlib.util
 import json
@@ -61,6 +62,17 @@ class Loggers:
         for logger in self._writers:
             logger.log_metrics(numbers, step)
             logger.save()
+
+    def expert_load(self, shares: list[list[float]], step: int) -> None:
+        """Add a line for each layer to a table beside `metrics.csv`. As metrics they would be thousands."""
+        for logger in self._writers[:1]:
+            path = Path(logger.log_dir or "", "expert_load.csv")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("a", newline="") as file:
+                writer = csv.writer(file)
+                if not file.tell():
+                    writer.writerow(["step", "layer", *(f"expert_{n}" for n in range(len(shares[0])))])
+                writer.writerows([step, n, *(f"{x:.4g}" for x in row)] for n, row in enumerate(shares))
 
     def texts(self, name: str, texts: Sequence[str], step: int) -> None:
         for logger in self._writers:

@@ -6,7 +6,6 @@ import gc
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import lightning
@@ -18,7 +17,6 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from bd3lm import ranks
-from bd3lm.checkpoints.checkpoint import Checkpoint
 from bd3lm.checkpoints.record_file import as_state
 from bd3lm.checkpoints.training_state import FORMAT_VERSION
 from bd3lm.data.record import TrainingRecord
@@ -29,8 +27,9 @@ from bd3lm.evaluation.interval_search import candidate_scores, lowest_variance_n
 from bd3lm.evaluation.names import higher_is_better
 from bd3lm.evaluation.scores import Scores, score_rows
 from bd3lm.model import Model
+from bd3lm.models.experts import EXPERT_LOAD
 from bd3lm.models.fast.compiling import compile_layers
-from bd3lm.models.lora import LoRA
+from bd3lm.models.lora import LoRA, frozen_matrices
 from bd3lm.models.network import Network, Output
 from bd3lm.models.weights import LazyTensors, WeightLoader, named_weights
 from bd3lm.ranks import full_tensor, placed_like
@@ -179,7 +178,7 @@ class DiffusionModule(lightning.LightningModule):
 
     def _gradients(self, batch: StepBatch) -> dict[str, Tensor]:
         """Set the clipped gradients. Return the objective's entries, summed over micro-batches and ranks."""
-        strategy, micro_batch_values = self.trainer.strategy, []
+        strategy, micro_batch_values, loads = self.trainer.strategy, [], []
         self.optimizer.zero_grad()
         for number, micro_batch in enumerate(batch.micro_batches, start=1):
             # Seed dropout from the step, so that resuming needs no generator's state.
@@ -193,6 +192,8 @@ class DiffusionModule(lightning.LightningModule):
                 with torch.autocast(self.device.type, enabled=False):
                     # The loss is divided by the tokens of all ranks, and DDP divides by the ranks once more.
                     self.manual_backward(entries["loss"] * ranks.world_size())
+            if EXPERT_LOAD in entries:
+                loads.append(entries.pop(EXPERT_LOAD))
             micro_batch_values.append(torch.stack([value.detach().float() for value in entries.values()]))
             torch.clear_autocast_cache()  # Under FSDP, a cast kept from this pass would be stale in the next.
         if batch.step == self.data.step_range.start:
@@ -202,6 +203,8 @@ class DiffusionModule(lightning.LightningModule):
         )
         totals = strategy.reduce(torch.stack(micro_batch_values).sum(0), reduce_op="sum")
         metrics = {f"train_{name}": total for name, total in zip(entries, totals, strict=True)}
+        if loads:
+            metrics[EXPERT_LOAD] = strategy.reduce(torch.stack(loads).sum(0), reduce_op="sum")
         return metrics | {"grad_norm": full_tensor(norm)}
 
     def configure_model(self) -> None:
@@ -215,10 +218,25 @@ class DiffusionModule(lightning.LightningModule):
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
         loader, self._loader = self._loader, None
         assert loader is not None
+        device, rounded = self.trainer.strategy.root_device, self._kept_in_bfloat16(loader)
+        exact = set(self.loss.parameters()) - rounded
         for unit in [*layers, self.loss]:  # Each is sharded before the next is read.
-            loader.load_weights(unit, self.trainer.strategy.root_device)
+            loader.load_weights(unit, device, torch.bfloat16, skip=exact.union(unit.buffers()))
+            loader.load_weights(unit, device)
             if isinstance(self.trainer.strategy, ModelParallelStrategy):
                 fully_shard(unit, mesh=self.trainer.strategy.device_mesh["data_parallel"])
+
+    def _kept_in_bfloat16(self, loader: WeightLoader) -> set[Tensor]:
+        """Return the frozen weights that need no float32. A drafter's model must stay exactly as it is."""
+        if self.trainer.precision != "bf16-mixed":
+            return set()
+        frozen = frozen_matrices(self.model.backbone)
+        if self.lora.merges:
+            return frozen
+        is_lossless = self.model.config.drafter and all(
+            loader.is_stored_as(x, torch.bfloat16) for x in frozen
+        )
+        return frozen if is_lossless else set()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         self.optimizer = self.optim.build(self.model.backbone)
@@ -271,11 +289,8 @@ class DiffusionModule(lightning.LightningModule):
         return {name: format(self.results[name], digits[name]) for name in digits if name in self.results}
 
     def on_validation_start(self) -> None:
-        weights = LazyTensors.mapped(self.model.weights() | self.ema, lambda x: full_tensor(x.detach()))
-        config, tokenizer = self.model.config, self.model.tokenizer
-        saved = Checkpoint(Path("The run"), config, tokenizer, lambda: self.lora.merged(weights, config))
         by_layer = self.is_sharded and not self._gathers_ema
-        self._ema_model = EMAModel(saved, self._sampling_backend, self.device, by_layer)
+        self._ema_model = EMAModel(self.model, self.ema, self.lora, self._sampling_backend, by_layer)
         self._scores = []
 
     def validation_step(self, rows: Tensor) -> None:

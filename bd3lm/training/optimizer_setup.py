@@ -53,14 +53,11 @@ class OptimizerSettings(Settings):
         trained = [p for p in backbone.parameters() if p.requires_grad]
         if issubclass(self.kind, torch.optim.LBFGS):  # It takes one group only.
             return self._make(trained)
-        # Without time, a modulation's gradient has rank 1: there is nothing to orthogonalise.
-        inner = {
-            p for layer in backbone.layers for name, p in layer.named_parameters() if "adaLN" not in name
-        }
+        inner = backbone.layer_matrices()
         groups: list[dict[str, Any]] = [
-            {"params": [p for p in trained if p.ndim == 2 and p in inner], "in_layers": True},
-            {"params": [p for p in trained if p.ndim == 2 and p not in inner]},
-            {"params": [p for p in trained if p.ndim != 2], "weight_decay": 0.0},
+            {"params": [p for p in trained if p in inner], "in_layers": True},
+            {"params": [p for p in trained if p not in inner and p.ndim == 2]},
+            {"params": [p for p in trained if p not in inner and p.ndim != 2], "weight_decay": 0.0},
         ]
         return self._make([group for group in groups if group["params"]])
 

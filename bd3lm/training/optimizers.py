@@ -62,10 +62,15 @@ class Muon(AdamW):
             directions = torch.stack([self._direction(parameter) for parameter in parameters])
             in_half = directions.is_cuda or (torch.is_autocast_enabled("cpu") and has_bfloat16_kernels())
             with torch.autocast(directions.device.type, enabled=False):
-                updates = orthogonalise(directions.bfloat16() if in_half else directions)
+                matrices = directions.flatten(0, -3)  # Each expert's is orthogonalised by itself.
+                updates = orthogonalise(matrices.bfloat16() if in_half else matrices).reshape(
+                    directions.shape
+                )
             for parameter, update in zip(parameters, updates, strict=True):
                 parameter.mul_(1 - group["lr"] * group["weight_decay"])
-                parameter.add_(placed_like(update, parameter), alpha=-0.2 * max(shape) ** 0.5 * group["lr"])
+                parameter.add_(
+                    placed_like(update, parameter), alpha=-0.2 * max(shape[-2:]) ** 0.5 * group["lr"]
+                )
 
     def _direction(self, parameter: Any) -> Tensor:
         grad, parameter.grad = parameter.grad, None  # So AdamW passes it over.

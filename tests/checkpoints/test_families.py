@@ -13,10 +13,11 @@ import torch
 import bd3lm
 from bd3lm.harness import BD3LMHarness
 from tests import graph_stand_in
-from tests.helpers import FIXTURES, lines, metrics
+from tests.helpers import FIXTURES, lines, metrics, save_transformer
 
 OPEN = FIXTURES / "open"
-FAMILIES = ["sdar", "fast-dllm-v2", "dllm-qwen3", "llada", "dream", "nemotron"]
+FAMILIES = ["sdar", "fast-dllm-v2", "dllm-qwen3", "llada", "dream", "nemotron", "llada2", "llada-moe"]
+ONE_BLOCK, SIZE_UNRECORDED = ("llada", "dream", "llada-moe"), ("dllm-qwen3", "llada2")
 each_family = pytest.mark.parametrize("family", FAMILIES)
 PROMPTS = [[20], [21, 22, 23], [24, 25, 26, 27], [28, 29, 30, 31, 32, 33], list(range(40, 49))]
 
@@ -26,7 +27,7 @@ def expected(family):
 
 
 def load(family, folder=None, **settings):
-    size = {"block_size": 4} if family == "dllm-qwen3" and "algo" not in settings else {}
+    size = {"block_size": 4} if family in SIZE_UNRECORDED and "algo" not in settings else {}
     return bd3lm.load(folder or OPEN / family, "cpu", **size | settings).requires_grad_(False)
 
 
@@ -61,8 +62,8 @@ def greedy_reference(model, family, prompt, new, window):
     """The most confident mask first, with each family's blocks and windows written out, and no cache."""
     mask, ids, end = model.config.mask_id, list(prompt), len(prompt) + new
     while len(ids) < end:
-        first = len(ids) if family in ("llada", "dream", "dllm-qwen3", "nemotron") else len(ids) // 4 * 4
-        stop = end if family in ("llada", "dream") else first + 4
+        first = len(ids) if family in (*ONE_BLOCK, "dllm-qwen3", "nemotron") else len(ids) // 4 * 4
+        stop = end if family in ONE_BLOCK else first + 4
         if family == "nemotron" or (family == "fast-dllm-v2" and first == len(ids)):
             leading = (
                 model.ar_log_probs(ids)[-1] if family == "nemotron" else model.log_probs([*ids, mask])[0]
@@ -86,6 +87,7 @@ def test_cached_sampling_agrees_with_log_probs_for_prompts_of_any_length(monkeyp
     for changes in ({"batch_size": 1}, {"batch_size": 3}, {"kv_cache": False}, {"cuda_graph": True}):
         if "cuda_graph" in changes:
             graph_stand_in.install(monkeypatch)
+            changes = {} if model.backbone.trains_experts else changes  # They have graphs in bfloat16 only.
         samples = bd3lm.BD3LMSampler(**settings | changes).generate(model, prompts=PROMPTS)
         assert [sample.token_ids for sample in samples] == wanted
 
@@ -128,12 +130,12 @@ def test_nemotron_speculates_to_its_ar_streams_tokens(one_pass):
 def test_the_harness_scores_by_each_familys_blocks_and_generates(family):
     model, mask = load(family), expected(family)["mask_id"]
     harness = BD3LMHarness(
-        str(OPEN / family), block_size=4 if family == "dllm-qwen3" else None, estimator="path"
+        str(OPEN / family), block_size=4 if family in SIZE_UNRECORDED else None, estimator="path"
     )
     context, rest, total = [30, 31, 32, 33, 34], [35, 36, 37, 38, 39, 40], 0.0
     for n, token in enumerate(rest):
         follows = family in ("dllm-qwen3", "nemotron")
-        masks = len(rest) - n if family in ("llada", "dream") else 4 - n % 4 if follows else 1
+        masks = len(rest) - n if family in ONE_BLOCK else 4 - n % 4 if follows else 1
         total += float(model.log_probs(context + rest[:n] + [mask] * masks)[0, token])
     pairs = [(None, context, rest), (None, context[:2], rest * 2)]
     assert harness._loglikelihood_tokens(pairs)[0][0] == pytest.approx(total, abs=1e-3)
@@ -159,7 +161,7 @@ def chats():
 @each_family
 @pytest.mark.parametrize("rank", [0, 2])
 def test_fine_tuning_learns_and_the_result_loads_with_the_same_conventions(run, family, rank):
-    size = ["block_size=4"] * (family == "dllm-qwen3")
+    size = ["block_size=4"] * (family in SIZE_UNRECORDED)
     start = "model=pretrained", f"checkpoint={OPEN / family}", *size, *chats(), "model.length=24"
     start += "eval.num_draws=2", "validation.num_samples=0", "trainer.limit_val_batches=1"
     quick = "trainer.max_steps=4", "lr_scheduler.warmup_steps=1", "logging.tensorboard=false", "optim.lr=0.01"
@@ -313,10 +315,14 @@ def test_dreams_tokenizer_is_read_without_its_code():
     [
         ("llada", {"alibi": True}, "alibi=True"),
         ("llada", {"n_layers": 3}, "lacks tensor .*layers.2"),
-        ("sdar", {"model_type": "sdar_moe"}, "type sdar_moe"),
+        ("sdar", {"model_type": "sdar_vl"}, "type sdar_vl"),
+        ("llada2", {"expert_capacity": 8}, r"is LLaDA2\.2"),
+        ("llada2", {"score_function": "softmax"}, "score_function=softmax"),
+        ("llada2", {"num_experts": 11}, "has shape"),
+        ("llada-moe", {"clip_qkv": 8.0}, "clip_qkv=8"),
         ("sdar", {"quantization_config": {"bits": 4}}, "not quantized"),
         ("sdar", {"mask_token_id": 96}, "no MASK token"),
-        ("sdar", {"tie_word_embeddings": True}, "head that is not its embeddings"),
+        ("sdar", {"tie_word_embeddings": True}, "lm_head.weight that is not its"),
         ("nemotron", {"hidden_size": "wide"}, "damaged"),
         ("fast-dllm-v2", {"bd_size": "four"}, "damaged"),
     ],
@@ -324,3 +330,29 @@ def test_dreams_tokenizer_is_read_without_its_code():
 def test_what_would_load_wrongly_is_refused(family, changes, message):
     with pytest.raises(bd3lm.UserError, match=message):
         bd3lm.load(copy_of(family, **changes))
+
+
+def test_llada2_takes_its_version_from_its_name():
+    rules = [bd3lm.load(copy_of("llada2", f"LLaDA2.{n}-mini")).config.sampler["reveal"] for n in (0, 1)]
+    assert rules == ["confidence", "editing"]
+    with pytest.raises(bd3lm.UserError, match=r"is LLaDA2\.2"):
+        bd3lm.load(copy_of("llada2", "LLaDA2.2-flash"))
+
+
+@torch.no_grad()
+def test_sdars_experts_are_qwen_3s_under_a_block_causal_mask():
+    original, path = save_transformer("SDAR-30B-A3B-Chat", "qwen3_moe"), Path("SDAR-30B-A3B-Chat/config.json")
+    record = json.loads(path.read_text()) | {
+        "model_type": "sdar_moe",
+        "mask_token_id": 7,
+        "use_sliding_window": False,
+    }
+    record["num_experts"] = record.pop("num_local_experts", 4)  # As transformers 4 wrote it.
+    path.write_text(json.dumps(record))
+    ids, blocks = torch.tensor([1, 2, 3, 4, 5, 6, 8, 9, 10, 7, 11, 7]), torch.arange(12) // 4
+    mask = torch.where(blocks[:, None] >= blocks, 0.0, -torch.inf)[None, None]
+    logits = original(ids[None], attention_mask=mask).logits[0, ids == 7]
+    wanted = logits.index_fill(1, torch.tensor(7), -torch.inf).log_softmax(1)
+    model = bd3lm.load(path.parent)
+    torch.testing.assert_close(model.log_probs(ids), wanted, atol=1e-4, rtol=0)
+    assert model.config.sampler["confidence_threshold"] == 0.85

@@ -1,5 +1,6 @@
 import sys
 import types
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from bd3lm import UserError
 from bd3lm.data.batch import Role
 from bd3lm.models.attention import flash, flex, sdpa
 from bd3lm.models.attention.backends import choose_backend
-from bd3lm.models.attention_mask import CLEAN, NOISY, AttentionLayout, dense_mask
+from bd3lm.models.attention_mask import CLEAN, NOISY, AttentionLayout, Window, dense_mask
 from tests import flash_stand_in, reference
 from tests.helpers import counting_compiler, make_batch
 
@@ -49,17 +50,25 @@ def test_the_predicate_is_the_table_of_the_method(kind):
             assert mask[row, q].tolist() == expected
 
 
-@pytest.mark.parametrize("kind", SHAPES)
+KINDS = [
+    *((kind, None) for kind in SHAPES),
+    ("bd3lm", Window(70)),
+    ("mdlm", Window(3)),
+    ("bd3lm", Window(300)),
+]
+
+
+@pytest.mark.parametrize(("kind", "window"), KINDS)
 @pytest.mark.parametrize(("length", "cpu_kernel"), [(100, True), (200, False), (600, True)])
-def test_tiles_give_the_dense_outputs_and_gradients(monkeypatch, kind, length, cpu_kernel):
+def test_tiles_give_the_dense_outputs_and_gradients(monkeypatch, kind, window, length, cpu_kernel):
     monkeypatch.setattr(sdpa, "_has_cpu_kernel", lambda x: cpu_kernel)
     monkeypatch.setattr(sdpa, "_KEPT_MASK_ENTRIES", 50_000)
-    _, layout = random_layout(kind, length, length)
+    layout = replace(random_layout(kind, length, length)[1], window=window)
     for queries in {length, layout.seq_len}:
         q = torch.randn(2, 4, queries, 8, requires_grad=True)
         k, v = (torch.randn(2, 2, layout.seq_len, 8, requires_grad=True) for _ in range(2))
         scores = q @ k.repeat_interleave(2, 1).mT * 0.5
-        hidden = ~dense_mask(layout.coords, layout.coords)[:, :, -queries:]
+        hidden = ~dense_mask(layout.coords, layout.coords, window)[:, :, -queries:]
         expected = (scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v.repeat_interleave(2, 1)).transpose(
             1, 2
         )
@@ -79,11 +88,11 @@ def test_empty_tiles_are_skipped():
     assert share([[256] * 4]) == (12 + 12 + 8) / 256
 
 
-@pytest.mark.parametrize("kind", SHAPES)
+@pytest.mark.parametrize(("kind", "window"), KINDS)
 @pytest.mark.parametrize("length", [32, 200, 640])
-def test_the_flex_mask_is_the_predicate(kind, length):
+def test_the_flex_mask_is_the_predicate(kind, window, length):
     for seed in range(4):
-        _, layout = random_layout(kind, length, seed)
+        layout = replace(random_layout(kind, length, seed)[1], window=window)
         for queries in {length, layout.seq_len}:
             mask = flex.block_mask(layout, queries, CPU)
 
@@ -101,7 +110,7 @@ def test_the_flex_mask_is_the_predicate(kind, length):
             effective = spread(mask.full_kv_num_blocks, mask.full_kv_indices) | (
                 spread(mask.kv_num_blocks, mask.kv_indices) & asked
             )
-            assert torch.equal(effective, dense_mask(layout.coords, layout.coords)[:, 0, -queries:])
+            assert torch.equal(effective, dense_mask(layout.coords, layout.coords, window)[:, 0, -queries:])
 
 
 @torch.no_grad()

@@ -119,13 +119,6 @@ def test_a_stored_head_wins_over_a_config_that_calls_it_tied(run):
     assert lines("tied/samples.jsonl") == lines("untied/samples.jsonl")
 
 
-def test_a_sliding_window_limits_the_length(refused):
-    save_transformer("original", "mistral")
-    path = Path("original/config.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"sliding_window": 16}))
-    assert "past the 16" in refused("mode=sample", *CONVERT, "model.length=32")
-
-
 def test_a_model_without_safetensors_files_converts_too(run):
     torch.save(save_transformer("original", "gpt2").state_dict(), "original/pytorch_model.bin")
     run("new", "mode=sample", *CONVERT, "sampling.length=8")
@@ -148,6 +141,6 @@ def test_no_kernels_are_fetched_from_the_hub(monkeypatch):
         "set_use_kernels",
         lambda model, wanted, *rest, **named: asked.append(wanted),
     )
-    pretrained.older_weights("original")
+    pretrained.older_weights("original", "llama")
     Judge("original", torch.device("cpu"))
     assert asked == [False, False]

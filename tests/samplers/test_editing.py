@@ -5,7 +5,6 @@ import re
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import bd3lm
 from bd3lm.samplers.block import Block
@@ -17,45 +16,13 @@ LLADA2 = FIXTURES / "open" / "llada2"
 EDITING = {"reveal": "editing", "confidence_threshold": 0.5, "edit_threshold": 0.3}
 
 
-def llada2_network():
-    """The fixture's weights in transformers' GLM-4 MoE, which has the same arithmetic."""
-    import transformers
-
-    theirs, file = json.loads((LLADA2 / "config.json").read_text()), load_file(LLADA2 / "model.safetensors")
-    same = (
-        "vocab_size hidden_size intermediate_size moe_intermediate_size num_hidden_layers head_dim n_group "
+def test_it_writes_the_authors_tokens():
+    model = bd3lm.load(LLADA2, "cpu", block_size=4)
+    cases = json.loads((LLADA2 / "expected.json").read_text())["greedy"]
+    # Their texts were written with MASK and the unused ids after it ruled out.
+    model.backbone.lm.lm_head.register_forward_hook(
+        lambda _, __, x: x.index_fill(-1, torch.arange(97, 104), -torch.inf)
     )
-    same += "num_attention_heads num_key_value_heads first_k_dense_replace num_experts_per_tok topk_group "
-    same += "routed_scaling_factor norm_topk_prob rms_norm_eps rope_theta partial_rotary_factor"
-    settings = {name: theirs[name] for name in same.split()}
-    config = transformers.Glm4MoeConfig(**settings, n_routed_experts=12, n_shared_experts=1, use_qk_norm=True)
-    renamed = {"word_embeddings": "embed_tokens", "attention.dense": "attention.o_proj"}
-    renamed |= {"query_layernorm": "q_norm", "key_layernorm": "k_norm", ".attention.": ".self_attn."}
-    weights = {}
-    for name, tensor in file.items():
-        for old, new in (renamed | {"expert_bias": "e_score_correction_bias"}).items():
-            name = name.replace(old, new)
-        if "query_key_value" in name:
-            parts = zip("qkv", tensor.split([64, 32, 32]), strict=True)
-            weights |= {name.replace("query_key_value", f"{kind}_proj"): part for kind, part in parts}
-        else:
-            weights[name] = tensor
-    return transformers.Glm4MoeForCausalLM.from_pretrained(None, config=config, state_dict=weights).eval()
-
-
-def test_it_writes_the_authors_tokens(monkeypatch):
-    network, cases = llada2_network(), json.loads((LLADA2 / "expected.json").read_text())["greedy"]
-
-    def predict(block, wanted, active):
-        (sequence,) = block.sequences
-        ids = torch.tensor([[*sequence.tokens[: sequence.block_start], *block.tokens[0]]])
-        blocks = torch.arange(ids.shape[1]) // 4
-        mask = torch.where(blocks[:, None] >= blocks, 0.0, -torch.inf)[None, None]
-        logits = network(ids, attention_mask=mask).logits[:, -4:, :98]
-        return logits.index_fill(2, torch.tensor(97), -torch.inf)[:, wanted[0]]
-
-    monkeypatch.setattr(Block, "predict", predict)
-    model = make_model("self_correcting", n_letters=96, length=32)  # Its MASK is 97 too.
     for case in cases:
         options = {name: case[name] for name in ("confidence_threshold", "edit_threshold")}
         options |= {"temperature": 0, "inject_bos": False, "var_length": False}
@@ -66,11 +33,11 @@ def test_it_writes_the_authors_tokens(monkeypatch):
 
 
 def greedy_by_the_reference(model, tokens, length, max_edit_passes):
-    """Return the tokens, and how often one was replaced."""
+    """Return the tokens, and how often one was replaced. With `max_edit_passes=None`, none ever is."""
     size, mask_id, n_edits = model.config.block_size, model.config.mask_id, 0
     while len(tokens) < length:
         open_positions = list(range(len(tokens), len(tokens) // size * size + size))
-        tokens, passes_left = tokens + [mask_id] * len(open_positions), max_edit_passes
+        tokens, passes_left = tokens + [mask_id] * len(open_positions), max_edit_passes or 0
         if model.config.shifted and open_positions[0] % size == 0:
             first = open_positions.pop(0)
             tokens[first] = int(reference.log_probs(model, tokens, tokens)[first].argmax())
@@ -84,6 +51,7 @@ def greedy_by_the_reference(model, tokens, length, max_edit_passes):
             edited = [
                 i for i in open_positions if i not in masks and confidence[i] > 0.3 and best[i] != tokens[i]
             ]
+            edited = [] if max_edit_passes is None else edited
             if not shown + edited:
                 break
             tokens = [int(best[i]) if i in shown + edited else token for i, token in enumerate(tokens)]

@@ -15,10 +15,19 @@ import bd3lm
 from bd3lm.data.batch import PackedBatch
 from bd3lm.diffusion.objectives.dflash import draft_batch
 from bd3lm.evaluation.plots import read_curves
-from bd3lm.models.attention_mask import AttentionLayout, dense_mask
+from bd3lm.models.attention_mask import AttentionLayout, Window, dense_mask
 from bd3lm.models.flops import PassSize, visible_pairs
 from bd3lm.training.callbacks import budgets
-from tests.helpers import DRAFTERS, ROOT, assert_same_state, make_model, save_transformer, state, toy
+from tests.helpers import (
+    DRAFTERS,
+    ROOT,
+    assert_same_state,
+    make_batch,
+    make_model,
+    save_transformer,
+    state,
+    toy,
+)
 
 TARGET = DRAFTERS / "qwen3" / "target"
 
@@ -59,6 +68,9 @@ class Batches(lightning.Callback):
         ("algo.time_conditioning=true", "model.cond_dim=128"),
         ("model=pretrained", "model.name_or_path=llama"),
         ("model=pretrained", "model.name_or_path=llama", "model.lora.rank=2"),
+        ("model=pretrained", "model.name_or_path=qwen3_moe"),
+        ("model=pretrained", "model.name_or_path=qwen3_moe", "model.lora.rank=8"),
+        ("model=pretrained", "model.name_or_path=modernbert"),
         (f"imports=[{ROOT}/examples/distillation/distill.py]", "algo.name=distill", "+algo.teacher=teacher"),
     ],
     ids=lambda more: " ".join(more)[-40:],
@@ -66,14 +78,14 @@ class Batches(lightning.Callback):
 def test_the_flops_are_those_that_torch_counts(corpus, more):
     arguments = [*toy(corpus), "loader.batch_size=16", "trainer.max_steps=2", "model.hidden_size=128"]
     if "model=pretrained" in more:
-        save_transformer("llama", "llama")
+        save_transformer(family := more[1].partition("=")[2], family)
         arguments = [x for x in arguments if not x.startswith(("model.h", "model.n_", "data.tokenizer"))]
     if "+algo.teacher=teacher" in more:
         bd3lm.run(*arguments, "model.hidden_size=192", "trainer.max_steps=1", "hydra.run.dir=teacher")
     metrics = bd3lm.run(*arguments, *more, "hydra.run.dir=run", callbacks=[counted := Counted()]).metrics
     assert metrics["train_flops"] == pytest.approx(counted.total, rel=0.1)
     model = bd3lm.load("run")
-    assert "model.lora.rank=2" in more or metrics["parameters"] == sum(x.numel() for x in model.parameters())
+    assert "lora" in str(more) or metrics["parameters"] == sum(x.numel() for x in model.parameters())
 
 
 def test_a_drafters_flops_are_those_that_torch_counts_without_the_target(monkeypatch):
@@ -90,7 +102,7 @@ def test_attention_counts_as_torchs_does_where_nothing_is_masked():
     q, k, v = (torch.randn(2, 3, 10, 8, requires_grad=True) for _ in range(3))
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         torch.nn.functional.scaled_dot_product_attention(q, k, v).sum().backward()
-    assert PassSize(20, 20, 0, 2 * 10 * 10, True).attention(3 * 8, 1) == counter.get_total_flops()
+    assert PassSize(20, 20, 0, 2 * 10 * 10, 0, True).attention(3 * 8, 1) == counter.get_total_flops()
 
 
 @pytest.mark.parametrize(
@@ -193,3 +205,10 @@ def test_a_block_size_that_a_run_never_reaches_gets_a_warning(train, capsys):
     train("run", "training.block_size_schedule=[[1,2],[3,8]]")
     output = capsys.readouterr().out
     assert "From step 1 on, the block size is 2" in output and "ended before step 3" in output
+
+
+@pytest.mark.parametrize("window", [Window(3), Window(6), Window(3, by_block=True)], ids=str)
+def test_visible_pairs_are_the_masks_within_a_window(window):
+    batch = make_batch([[13, 3], [7]], 16)[0]
+    layout = AttentionLayout.from_batch(batch, 4, [0, 1], clean_causal=window.by_block)
+    assert visible_pairs(layout, 32, window) == dense_mask(layout.coords, layout.coords, window).sum()

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from bd3lm.checkpoints import hub, targets
-from bd3lm.checkpoints.adapters import causal
+from bd3lm.checkpoints.adapters import lm
 from bd3lm.checkpoints.checkpoint import Checkpoint, exported_settings
 from bd3lm.checkpoints.tensors import read_weights
 from bd3lm.errors import UserError
@@ -41,7 +41,7 @@ def _shape(record: Mapping[str, Any], name: str) -> dict[str, Any]:
     has_confidence = bool(record.get("enable_confidence_head"))
     if has_confidence and rank and not record.get("confidence_head_with_markov"):
         raise UserError(f"{name} has confidence_head_with_markov=false, which is not supported.")
-    layers = causal.pretrained().parse({**record, "model_type": "qwen3"})  # It knows the defaults.
+    layers = lm.architectures().parse({**record, "model_type": "qwen3"})  # It knows the defaults.
     return {
         "n_layers": record["num_hidden_layers"],
         "target_layers": record["target_layer_ids"],
@@ -81,9 +81,9 @@ def describe(folder: Path, record: Mapping[str, Any], name: str, target_name: st
         if (path / MASK_VECTOR).exists():
             raise UserError(f"{name} has a mask vector of its own, {MASK_VECTOR}, which is not supported.")
         theirs, base = read_weights(path), target.read_weights()
-        table = causal.NETWORK + causal.table_of(config)
-        head = causal.NETWORK + causal.HEAD
-        copies = {"embed_tokens.weight": table, causal.HEAD: head if head in base else table}
+        table = lm.NETWORK + lm.names_of(config).table
+        head = lm.NETWORK + lm.HEAD
+        copies = {"embed_tokens.weight": table, lm.HEAD: head if head in base else table}
         for copy in copies.keys() & theirs.keys():
             if not theirs[copy].bfloat16().equal(base[copies[copy]].bfloat16()):
                 raise UserError(f"{name} was trained for another target: its {copy} is not {target_name}'s.")

@@ -9,12 +9,13 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from bd3lm.checkpoints import hub
-from bd3lm.checkpoints.adapters import causal
+from bd3lm.checkpoints.adapters import lm
 from bd3lm.checkpoints.checkpoint import Checkpoint, exported_settings, parse_config
 from bd3lm.checkpoints.tensors import read_weights
 from bd3lm.data.tokenizer import Tokenizer
 from bd3lm.data.tokenizer_files import read_files
 from bd3lm.errors import UserError
+from bd3lm.models.config import ModelConfig
 from bd3lm.models.weights import LazyTensors
 
 # The most confident mask of each pass gets its likeliest token.
@@ -45,12 +46,24 @@ class Family:
     tokenizer_class: ClassVar[str] = "AutoTokenizer"
 
     def __init__(self, record: Mapping[str, Any], name: str) -> None:
-        self.record, self.assumed = record, list[str]()
+        self.record, self.source, self.assumed = record, name, list[str]()
         # A folder in the Hub's cache is called by its commit, two levels below its name.
         path = Path(name).expanduser().resolve()
         path = path.parents[1] if path.parent.name == "snapshots" else path
         # A Trainer's.
         self.name = (path.parent if path.name.startswith("checkpoint-") else path).name.lower()
+
+    @classmethod
+    def serves(cls, record: Mapping[str, Any]) -> bool:
+        return str(record.get("model_type")) in cls.architectures
+
+    def require(self, **published: tuple[Any, ...]) -> None:
+        """Refuse a setting that has none of these values. With it their code would compute something else."""
+        for key, values in published.items():
+            if (value := self.record.get(key)) not in values:
+                raise UserError(
+                    f"This {type(self).__name__} has {key}={value}, and only the published network loads."
+                )
 
     def transformer(self) -> dict[str, Any]:
         """Return its configuration for transformers. Keys that the architecture does not know are dropped."""
@@ -67,6 +80,15 @@ class Family:
         """Return a tensor's name in transformers."""
         return name
 
+    def tensors(self, theirs: Mapping[str, Tensor], config: ModelConfig) -> Mapping[str, Tensor]:
+        """Return the tensors under our names."""
+        renamed = LazyTensors.renamed(theirs, {self.rename(name): name for name in theirs})
+        return lm.to_ours(renamed, config, self.source)
+
+    def own_sampler(self, tokenizer: Tokenizer) -> Mapping[str, Any]:
+        """Return `sampler`, with what this checkpoint's name or files change."""
+        return self.sampler
+
     def template(self, text: str) -> str:
         """Return the chat template, as the authors' code applies it."""
         return text
@@ -79,7 +101,7 @@ class Family:
     def is_chat(self, tokenizer: Tokenizer) -> bool:
         """Base models come with a template too, so only the name tells."""
         words = set(re.split("[^a-z]+", self.name))
-        if tokenizer.chat_templates and not words & {"base", "chat", "instruct"}:
+        if tokenizer.chat_templates and not words & {"base", "chat", "instruct", "it"}:
             self.assumed.append("chat")
         return bool(tokenizer.chat_templates) and "base" not in words
 
@@ -87,9 +109,10 @@ class Family:
         """Write all that the family knows into the tokenizer's files, so that our own formats keep it."""
         backend, files, settings = tokenizer.backend, dict(tokenizer.files), dict(tokenizer.settings)
         settings["mask_token"] = backend.id_to_token(mask_id)
-        if not settings.get("bos_token") and self.record.get("bos_token_id") is not None:
-            settings["bos_token"] = backend.id_to_token(self.record["bos_token_id"])
-        listed = self.record.get("eos_token_id")
+        record = {**self.record.get("text_config", {}), **self.record}
+        if not settings.get("bos_token") and record.get("bos_token_id") is not None:
+            settings["bos_token"] = backend.id_to_token(record["bos_token_id"])
+        listed = record.get("eos_token_id")
         stops = {
             *(listed if isinstance(listed, list) else [listed]),
             *map(backend.token_to_id, self.stop_tokens),
@@ -101,22 +124,30 @@ class Family:
             files["chat_template.jinja"] = self.template(tokenizer.chat_templates["default"])
         return Tokenizer(files | {"tokenizer_config.json": json.dumps(settings)})
 
-    def describe(self, folder: Path, name: str) -> Checkpoint:
+    def describe(self, folder: Path) -> Checkpoint:
+        name = self.source
         tokenizer = Tokenizer(read_files(str(folder), self.tokenizer_class))
         own, tokenizer = exported_settings(self.record, folder, tokenizer)
         try:
-            facts = causal.pretrained().facts_of(self.transformer(), known_keys_only=True)
+            facts = lm.architectures().facts_of(self.transformer(), known_keys_only=True)
             (algo, size), size_of_table = self.method(), facts["vocab_size"] - 1
         except (KeyError, TypeError) as error:
             raise UserError(f"{folder / 'config.json'} lacks or garbles the setting {error}.") from error
-        if (mask_id := self.mask_id(tokenizer)) is None or mask_id >= size_of_table + bool(own):
+        has_masks = self.conventions.get("process", "masked") == "masked"
+        if (mask_id := self.mask_id(tokenizer)) is None or mask_id >= size_of_table + (
+            bool(own) or not has_masks
+        ):
             raise UserError(
                 f"{name} has no MASK token among its embeddings. Set mask_token_id in its config.json."
             )
         length = own.get("length") or min(facts["length"], self.length)
         length -= length % size if isinstance(size, int) and 0 < size <= length else 0
         sampler = {"max_new_tokens": 128, "inject_bos": False, "var_length": True, "p_nucleus": 1.0}
-        values = facts | {"shifted": False, "sampler": sampler | dict(self.sampler), **self.conventions}
+        values = facts | {
+            "shifted": False,
+            "sampler": sampler | dict(self.own_sampler(tokenizer)),
+            **self.conventions,
+        }
         values |= own or {"chat": self.is_chat(tokenizer), "foreign": True}
         values |= {"algo": algo, "block_size": length if size is None else size, "length": length}
         config = parse_config(
@@ -124,10 +155,7 @@ class Family:
         )
 
         def weights() -> Mapping[str, Tensor]:
-            theirs = read_weights(hub.folder_of(name, hub.WEIGHTS))
-            return causal.to_ours(
-                LazyTensors.renamed(theirs, {self.rename(key): key for key in theirs}), config, name
-            )
+            return self.tensors(read_weights(hub.folder_of(name, hub.WEIGHTS)), config)
 
         tokenizer = tokenizer if own else self._completed(tokenizer, mask_id)
         return Checkpoint(

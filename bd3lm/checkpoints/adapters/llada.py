@@ -4,18 +4,8 @@ import re
 from typing import Any
 
 from bd3lm.checkpoints.adapters.family import GREEDY, Family
-from bd3lm.errors import UserError
 
-# Their code can compute other things too. These settings make it Llama.
-_LLAMA = {"block_type": "llama", "activation_type": "silu", "layer_norm_type": "rms", "rope": True}
-_OFF = (
-    "alibi",
-    "scale_logits",
-    "input_emb_norm",
-    "attention_layer_norm",
-    "clip_qkv",
-    "multi_query_attention",
-)
+_OFF = "alibi", "scale_logits", "input_emb_norm", "attention_layer_norm", "clip_qkv", "multi_query_attention"
 _OUTER = {"wte": "model.embed_tokens", "ln_f": "model.norm", "ff_out": "lm_head"}
 _INNER = {
     "attn_norm": "input_layernorm",
@@ -35,10 +25,8 @@ class LLaDA(Family):
 
     def transformer(self) -> dict[str, Any]:
         record = self.record
-        if odd := [key for key in _LLAMA if record[key] != _LLAMA[key]] + list(filter(record.get, _OFF)):
-            raise UserError(
-                f"This LLaDA has {odd[0]}={record[odd[0]]}, and only the published network loads."
-            )
+        self.require(block_type=("llama",), activation_type=("silu",), layer_norm_type=("rms",), rope=(True,))
+        self.require(**dict.fromkeys(_OFF, (None, False)))
         return {
             "model_type": "llama",
             "vocab_size": record.get("embedding_size") or record["vocab_size"],

@@ -1,13 +1,16 @@
 """A causal LM that we have exported. Any other comes in through `model=pretrained`."""
 
+from typing import Any
+
 from bd3lm.checkpoints.adapters.family import Family
 from bd3lm.data.tokenizer import Tokenizer
-from bd3lm.models.config import ARCHITECTURES
 
 
 class Plain(Family):
-    architectures = {name: name for name in ARCHITECTURES}
     conventions = {"shifted": True}
+
+    def transformer(self) -> dict[str, Any]:
+        return dict(self.record)
 
     def method(self) -> tuple[str, int | None]:
         return "ar", 1

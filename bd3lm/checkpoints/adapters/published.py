@@ -1,4 +1,4 @@
-"""The checkpoints of the BD3-LM and MDLM authors: Hub folders and Lightning files."""
+"""The checkpoints of the BD3-LM, MDLM and Duo authors: Hub folders and Lightning files."""
 
 import logging
 import re
@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from bd3lm.checkpoints.adapters import duo
 from bd3lm.checkpoints.checkpoint import Checkpoint, exported_settings, parse_config
 from bd3lm.checkpoints.history import History
 from bd3lm.checkpoints.safe_unpickle import Placeholder
@@ -37,6 +38,10 @@ def _config(source: Path, algo: str, block_size: int, **sizes: Any) -> ModelConf
 def with_tokenizer(saved: Checkpoint, tokenizer: Tokenizer) -> tuple[Checkpoint, Tokenizer]:
     """Fill in the settings that their formats leave to the tokenizer."""
     config = saved.config
+    if config.process == "uniform":
+        tokenizer = duo.with_all_tokens(tokenizer, config.mask_id)
+    if tokenizer.vocab_size != config.vocab_size:  # Building the model refuses it.
+        return saved, tokenizer
     specials = config.row_specials if saved.names_data else tokenizer.bos_id != tokenizer.eos_id
     # Their separator is the first id of the encoded EOS text, which is BOS where the tokenizer adds one.
     if config.packing == "wrap" and tokenizer.adds_bos:
@@ -47,7 +52,7 @@ def with_tokenizer(saved: Checkpoint, tokenizer: Tokenizer) -> tuple[Checkpoint,
 def describe_folder(
     folder: Path, record: Mapping[str, Any], read: Callable[[], Mapping[str, Tensor]]
 ) -> Checkpoint:
-    kind = record.get("model_type")
+    kind = str(record.get("model_type")).lower()
     if record.get("causal") or not record.get("adaln", True):
         raise UserError(
             f"{folder} has causal=true or adaln=false; only the published diffusion network loads."
@@ -73,9 +78,14 @@ def describe_folder(
         own, tokenizer = exported_settings(record, folder, Tokenizer.load(str(folder)))
         config = parse_config(asdict(config) | own | {"mask_id": record["mask_token_id"]}, folder)
         return Checkpoint(folder, config, tokenizer, lambda: _without_buffers(read()))
-    return Checkpoint(
+    saved = Checkpoint(
         folder, config, tokenizer, lambda: _without_buffers(read()), published=True, names_data=kind == "mdlm"
     )
+    if kind != "duo":
+        return saved
+    if duo.TABLE not in (weights := read()):
+        raise UserError(f"{folder} lacks tensor {duo.TABLE}.")
+    return duo.from_mdlm(saved, len(weights[duo.TABLE]))
 
 
 def describe_ckpt(path: Path, content: Any, ema: bool = True) -> Checkpoint:
@@ -99,9 +109,9 @@ def describe_ckpt(path: Path, content: Any, ema: bool = True) -> Checkpoint:
 
         # The MDLM repository has no `algo` group, and names the method by its parameterization.
         method = setting("algo.name", "") or setting("parameterization")
-        algo = "mdlm" if method == "subs" else method
+        algo = "mdlm" if method in ("subs", *duo.METHODS) else method
         if algo not in ("bd3lm", "mdlm"):
-            raise UserError(f"{path} was trained as {method}; only the authors' bd3lm and mdlm load.")
+            raise UserError(f"{path} was trained as {method}; only the authors' bd3lm, mdlm and duo load.")
         if not (wraps := setting("data.wrap", True)):
             log.warning("%s was trained on one padded document a row. Here padding is not seen.", path)
         vocab_size, hidden_size = weights["backbone.vocab_embed.embedding"].shape
@@ -130,9 +140,10 @@ def describe_ckpt(path: Path, content: Any, ema: bool = True) -> Checkpoint:
             f"{path} is neither our checkpoint nor one of the BD3-LM or MDLM authors': {error!r}."
         ) from error
     history = History(step if isinstance(step := content.get("global_step"), int) else None)
-    return Checkpoint(
+    saved = Checkpoint(
         path, config, tokenizer, lambda: weights, published=True, names_data=names_data, history=history
     )
+    return duo.from_mdlm(saved, vocab_size) if method in duo.METHODS else saved
 
 
 def _look_up(root: Any, key: list[str], path: Path, depth: int = 0) -> Any:

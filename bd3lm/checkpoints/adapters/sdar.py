@@ -1,4 +1,4 @@
-"""SDAR: Qwen 3, unshifted and block-causal. The prompt's tail shares a block with the first masks."""
+"""SDAR: Qwen 3 or its MoE, unshifted and block-causal. The prompt's tail shares a block with masks."""
 
 import re
 
@@ -6,7 +6,7 @@ from bd3lm.checkpoints.adapters.family import Family
 
 
 class SDAR(Family):
-    architectures = {"sdar": "qwen3"}
+    architectures = {"sdar": "qwen3", "sdar_moe": "qwen3_moe"}
     mask_tokens = "<|MASK|>", "<MASK>"
     sampler = {"reveal": "confidence", "confidence_threshold": 0.85, "temperature": 1.0}
 

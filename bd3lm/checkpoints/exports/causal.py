@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from bd3lm.checkpoints.adapters import causal
+from bd3lm.checkpoints.adapters import lm
 from bd3lm.checkpoints.exports.base import ExportFormat
 
 
@@ -19,7 +19,7 @@ print(tokenizer.decode(model.generate(**tokenizer("Once upon", return_tensors="p
 ```"""
 
     def demands(self) -> Iterator[tuple[bool, str]]:
-        yield self.config.transformer is not None, "model=pretrained"
+        yield self.config.transformer is not None and not self.config.marks_noisy, "model=pretrained"
         yield self.config.is_causal, "algo=joint or algo=ar"
 
     def record(self) -> dict[str, Any]:
@@ -27,11 +27,11 @@ print(tokenizer.decode(model.generate(**tokenizer("Once upon", return_tensors="p
         own_mask = (
             {"mask_token_id": self.config.mask_id} if self.config.mask_id < settings["vocab_size"] else {}
         )
-        name = causal.pretrained().class_name(settings["model_type"])
+        name = lm.architectures().model_class(settings["model_type"]).__name__
         return settings | own_mask | {"architectures": [name], "use_cache": True, "_name_or_path": ""}
 
     def tensors(self, ours: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        return causal.from_ours(ours)
+        return lm.from_ours(ours)
 
     def caveats(self) -> list[str]:
         notes = (

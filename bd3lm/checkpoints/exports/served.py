@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from bd3lm.checkpoints.adapters import causal, nemotron
+from bd3lm.checkpoints.adapters import lm, nemotron
 from bd3lm.checkpoints.exports.base import ExportFormat
 from bd3lm.data.tokenizer import Tokenizer
 from bd3lm.errors import UserError
@@ -63,6 +63,8 @@ class Served(ExportFormat):
 
     def demands(self) -> Iterator[tuple[bool, str]]:
         yield self.config.process == "masked", "process=masked"
+        window = self.settings.get("sliding_window") or self.config.length
+        yield self.config.length <= window, f"model.length={window}, which is its sliding window"
         yield self.config.drafter is None, "model.lora.noisy_only=false"
 
     def record(self) -> dict[str, Any]:
@@ -81,18 +83,18 @@ class Served(ExportFormat):
         }
 
     def tensors(self, ours: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        theirs, table = causal.from_ours(ours), causal.table_of(self.config)
+        theirs, table = lm.from_ours(ours), lm.names_of(self.config).table
 
         def with_mask_row(name: str) -> Tensor:
             rows = theirs[name if name in theirs else table]
             # A new row of the head is the mean of the others, which is never the likeliest.
             rows = torch.cat([rows, rows.mean(0, keepdim=True)[: self.mask_id == len(rows)]])
             if name == table:
-                rows[self.mask_id] = ours[causal.MASK]
+                rows[self.mask_id] = ours[lm.MASK]
             return rows
 
         return theirs | LazyTensors(
-            {name: functools.partial(with_mask_row, name) for name in (table, causal.HEAD)}
+            {name: functools.partial(with_mask_row, name) for name in (table, lm.HEAD)}
         )
 
     def caveats(self) -> list[str]:
@@ -155,7 +157,10 @@ class NemotronFormat(Served):
         for key in ("rope_scaling", "layer_types"):
             record.pop(key, None)
         if record.get("sliding_window"):  # Within its window, a layer that slides sees everything.
-            record |= {"sliding_window": None, "max_position_embeddings": context}
+            record |= {
+                "sliding_window": None,
+                "max_position_embeddings": min(context, record["sliding_window"]),
+            }
         return record | {
             "rope_parameters": unscaled | record["rope_parameters"],
             "dlm_paradigm": "bidirectional",

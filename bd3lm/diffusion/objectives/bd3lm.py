@@ -28,6 +28,7 @@ from bd3lm.diffusion.streams import NoisedBatch, Stream, Targets, noisy_stream, 
 from bd3lm.errors import UserError
 from bd3lm.models.backbones.base import BACKBONES
 from bd3lm.models.config import ModelConfig
+from bd3lm.models.experts import EXPERT_LOAD
 from bd3lm.models.head import Head
 from bd3lm.models.network import Network, Output
 from bd3lm.registry import Registry, register
@@ -253,6 +254,7 @@ def run_objective(
     if "loss" in aux:
         raise UserError('The backbone calls a loss of its own "loss". Give it another name.')
     added = {
-        name: batch.token_fraction * torch.stack(aux[name]).mean() for name in aux if name not in entries
+        name: batch.token_fraction * torch.stack(aux[name]).mean(0) for name in aux if name not in entries
     }
-    return entries | added | {"loss": sum(added.values(), entries["loss"])}
+    losses = (value for name, value in added.items() if name != EXPERT_LOAD)
+    return entries | added | {"loss": sum(losses, entries["loss"])}

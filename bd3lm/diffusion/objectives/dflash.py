@@ -101,7 +101,7 @@ def draft_batch(
 
     # A block counts as its anchor's, so it sees the tokens before that. Each is a stream of its own.
     streams = NOISY + torch.arange(at.shape[1]).expand_as(at)
-    blocks = TokenCoords(clean.coords.segment.gather(1, at), at, streams)
+    blocks = TokenCoords(clean.coords.segment.gather(1, at), at, streams, at)
     blocks = blocks.map(lambda x: x.int().repeat_interleave(size, 1))
     coords = TokenCoords(*(torch.cat(pair, 1) for pair in zip(clean.coords, blocks, strict=True)))
 

@@ -26,7 +26,8 @@ def choose_backend(
     `triton` is for decoding, and leaves the other tasks to `auto`.
 
     `pattern` is an `AttentionLayout.pattern`. In decoding, `blocks` stands for passes that need a mask:
-    those with speculative copies, or with causal and noisy tokens together.
+    those with speculative copies, or with causal and noisy tokens together. It is `window` for a
+    backbone with a sliding window.
     """
     if requested == "auto" or (requested == "triton" and task != "decoding"):
         fast = ("flash", "flex") if device.type == "cuda" else ()
@@ -61,6 +62,10 @@ def _objection(
     backend: str, task: Task, pattern: str, device: torch.device, dtype: torch.dtype, head_dim: int
 ) -> str | None:
     """Return the reason why the back end cannot serve, or None if it can."""
+    if backend in ("flash", "triton") and pattern == "window":
+        return "model.length is past this model's sliding window, which it cannot express"
+    if backend in ("flash", "flex") and head_dim > 256:
+        return "it takes heads of at most 256 features"
     if backend == "triton":
         return triton.unavailable(device, dtype, head_dim)
     if backend == "flash":

@@ -25,21 +25,20 @@ def block_mask(layout: AttentionLayout, n_queries: int, device: torch.device) ->
         return coords.map(lambda x: F.pad(x, (0, -x.shape[1] % TILE), value=segment).contiguous())
 
     queries, keys = (padded(layout.coords.map(lambda x: x[:, -n_queries:]), -1), padded(layout.coords, -2))
-    some, full = tile_table(queries, keys, range(0, n_queries, TILE), range(0, layout.seq_len, TILE))
+    some, full = tile_table(
+        queries, keys, range(0, n_queries, TILE), range(0, layout.seq_len, TILE), layout.window
+    )
 
     def listed(table: Tensor) -> tuple[Tensor, Tensor]:
         chosen = table[:, None].int()
         order = chosen.argsort(dim=-1, descending=True, stable=True)
         return send(chosen.sum(-1).int(), device), send(order.int(), device)
 
-    q_segment, q_block, q_stream = (send(x, device) for x in queries)
-    k_segment, k_block, k_stream = (send(x, device) for x in keys)
+    queries, keys = (coords.map(lambda x: send(x, device)) for coords in (queries, keys))
+    window = layout.window
 
     def mask_mod(row: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
-        return visible(
-            TokenCoords(q_segment[row, q], q_block[row, q], q_stream[row, q]),
-            TokenCoords(k_segment[row, k], k_block[row, k], k_stream[row, k]),
-        )
+        return visible(queries.map(lambda x: x[row, q]), keys.map(lambda x: x[row, k]), window)
 
     return BlockMask.from_kv_blocks(
         *listed(some & ~full), *listed(full), TILE, mask_mod, seq_lengths=(n_queries, layout.seq_len)

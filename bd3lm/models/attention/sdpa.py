@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from bd3lm.models.attention_mask import AttentionLayout, TokenCoords, dense_mask, visible
+from bd3lm.models.attention_mask import AttentionLayout, TokenCoords, Window, dense_mask, visible
 
 _GPU_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _KEPT_MASK_ENTRIES = 2**23  # Past this, each layer builds a tile's mask again.
@@ -41,7 +41,7 @@ class DenseSDPA:
 
     def __init__(self, layout: AttentionLayout, n_outputs: int, device: torch.device) -> None:
         coords = layout.coords.map(lambda x: send(x, device))
-        self.mask, self.n_outputs = dense_mask(coords, coords), n_outputs
+        self.mask, self.n_outputs = dense_mask(coords, coords, layout.window), n_outputs
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
         mask = self.mask[:, :, -q.shape[2] :]
@@ -49,7 +49,11 @@ class DenseSDPA:
 
 
 def tile_table(
-    queries: TokenCoords, keys: TokenCoords, query_starts: Sequence[int], key_starts: Sequence[int]
+    queries: TokenCoords,
+    keys: TokenCoords,
+    query_starts: Sequence[int],
+    key_starts: Sequence[int],
+    window: Window | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return two tables (rows, q tiles, k tiles): where any key may be seen, and where all are seen.
 
@@ -61,18 +65,25 @@ def tile_table(
         return [torch.from_numpy(end).unsqueeze(axis) for end in ends]
 
     best, worst = [], []
-    for query, key in zip(queries, keys, strict=True):
+    for query, key in zip(queries[:3], keys[:3], strict=True):
         (q_low, q_high), (k_low, k_high) = (extremes(query, query_starts, 2), extremes(key, key_starts, 1))
         nearest = k_low.clamp(q_low, q_high)
         best.append(((nearest, nearest.clamp(k_low, k_high)), (q_high, k_low)))
         worst.append(((q_low, k_high), (q_high, k_low)))
 
     def ask(pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
-        return visible(TokenCoords(*(q for q, _ in pairs)), TokenCoords(*(k for _, k in pairs)))
+        query, key = (TokenCoords._make([*side, torch.zeros(())]) for side in zip(*pairs, strict=True))
+        return visible(query, key)
 
     # The rule has two clauses: one is likeliest where all is equal, the other where the key is lowest.
     some = ask([pair[0] for pair in best]) | ask([best[0][0], best[1][1], best[2][1]])
-    return some, torch.stack([ask(pairs) for pairs in itertools.product(*worst)]).all(0)
+    full = torch.stack([ask(pairs) for pairs in itertools.product(*worst)]).all(0)
+    if window is not None:
+        q_low, q_high = extremes(window.coordinate(queries), query_starts, 2)
+        k_low, k_high = extremes(window.coordinate(keys), key_starts, 1)
+        some &= torch.maximum(q_low - k_high, k_low - q_high) < window.size
+        full &= torch.maximum(q_high - k_low, k_high - q_low) < window.size
+    return some, full
 
 
 @dataclass
@@ -83,6 +94,7 @@ class _Tile:
     queries: slice
     keys: list[slice]
     tile_coords: TokenCoords | None  # None where every query sees every key.
+    window: Window | None
     keep: bool
     kept: Tensor | None = None
 
@@ -98,7 +110,7 @@ class _Tile:
         if self.tile_coords is None or (self.kept is not None and self.kept.dtype == dtype):
             return self.kept
         keys = self.tile_coords.map(lambda x: torch.cat([x[:, run] for run in self.keys], 1))
-        seen = dense_mask(self.tile_coords.map(lambda x: x[:, self.queries]), keys)
+        seen = dense_mask(self.tile_coords.map(lambda x: x[:, self.queries]), keys, self.window)
         bias = torch.where(seen, 0.0, -torch.inf).to(dtype)
         self.kept = bias if self.keep else None
         return bias
@@ -117,7 +129,7 @@ class TiledSDPA:
         alike = all(bool((x == x[:1]).all()) for x in coords)
         if alike:
             coords = coords.map(lambda x: x[:1])
-        some, full = (table.numpy() for table in tile_table(coords, coords, starts, starts))
+        some, full = (table.numpy() for table in tile_table(coords, coords, starts, starts, layout.window))
         coords = coords.map(lambda x: send(x, device))
         # A row by itself skips more tiles; rows together make fewer calls.
         together = alike or length <= 256 or not on_cpu
@@ -134,7 +146,9 @@ class TiledSDPA:
                 entries += masked * len(tile_coords.segment) * size * size * int(seen.sum())
                 queries = slice(edges[index], edges[index + 1])
                 keep = entries <= _KEPT_MASK_ENTRIES
-                self.tiles.append(_Tile(rows, queries, keys, tile_coords if masked else None, keep))
+                self.tiles.append(
+                    _Tile(rows, queries, keys, tile_coords if masked else None, layout.window, keep)
+                )
 
     def covering(self, q: Tensor, k: Tensor) -> Iterator[tuple[_Tile, tuple[slice, ...]]]:
         """Yield the tiles of the queries that are present, each with its index into `q`."""

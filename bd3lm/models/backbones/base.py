@@ -3,14 +3,14 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor, nn
 
-from bd3lm.models.attention_mask import AttentionPlan
+from bd3lm.models.attention_mask import AttentionPlan, Window
 from bd3lm.models.config import ModelConfig
 from bd3lm.models.flops import PassSize
 from bd3lm.models.head import Head
 from bd3lm.models.kv_cache import Cache
-from bd3lm.models.self_conditioning import SelfConditioning
 from bd3lm.registry import Registry
 from bd3lm.settings import Settings
 
@@ -21,6 +21,8 @@ class Backbone(nn.Module, ABC):
     Attributes:
         kv_heads, head_dim: the shape of the keys and values that a cache must hold.
         pretrained: whether it starts from the weights of a transformers model.
+        window: the sliding window of some of its layers. These attend through `plan.sliding`.
+        trains_experts: whether `forward` takes the keyword `is_real`, and then reports on its routers.
         self_conditioning: under `algo.self_conditioning`, the module that `forward` applies to the embedded
             tokens and its keyword `previous`. Such a backbone has an `embedding_table` too.
     """
@@ -31,7 +33,9 @@ class Backbone(nn.Module, ABC):
         section = "model"
 
     pretrained: ClassVar[bool] = False
-    self_conditioning: SelfConditioning
+    window: Window | None = None
+    trains_experts: bool = False
+    self_conditioning: nn.Module
 
     def __init__(self, config: ModelConfig, options: Any) -> None:
         super().__init__()
@@ -96,6 +100,16 @@ class Backbone(nn.Module, ABC):
     def cache_shapes(self) -> list[tuple[int, int]]:
         """Return the number and the size of the key heads of each of the `layers`."""
         return [(self.kv_heads, self.head_dim)] * len(self.layers)
+
+    def layer_matrices(self) -> set[Tensor]:
+        """Return the weights that Muon orthogonalises. One of three dimensions is a stack of matrices."""
+        named = (pair for layer in self.layers for pair in layer.named_parameters())
+        # Without time, a modulation's gradient has rank 1: there is nothing to orthogonalise.
+        return {weight for name, weight in named if weight.ndim == 2 and "adaLN" not in name}
+
+    def waits_for_device(self, dtype: torch.dtype) -> bool:
+        """Return whether a pass reads values back from its GPU. A CUDA graph cannot capture such a pass."""
+        return False
 
     def flops(self, size: PassSize) -> int:
         """Count a pass in which each matrix of the `layers` meets every token, and the head the outputs."""

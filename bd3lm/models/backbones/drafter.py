@@ -1,6 +1,5 @@
 """A frozen causal LM, the target, with a DFlash drafter beside it. As a language model it is the target."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, Self, cast
 
@@ -17,11 +16,12 @@ from bd3lm.models.drafters.dflash import DFlash, DrafterSettings
 from bd3lm.models.fast.layers import float32_logits
 from bd3lm.models.flops import PassSize
 from bd3lm.models.kv_cache import Cache
+from bd3lm.models.mixins import mix_in
 from bd3lm.registry import register
 
 
 class _Tapped:
-    """Mixed into a layer of the target. A forward hook would keep the pass out of CUDA graphs."""
+    """Mixed into a layer of the target, whose output the drafter reads."""
 
     index: int
 
@@ -30,11 +30,6 @@ class _Tapped:
         if bd3lm_taps is not None:
             bd3lm_taps[self.index] = output
         return output
-
-
-@functools.cache
-def _tapped(kind: Any) -> Any:
-    return type(kind.__name__, (_Tapped, kind), {})
 
 
 @register("drafter")
@@ -51,7 +46,8 @@ class DrafterBackbone(PretrainedBackbone):
         self._frozen_tables: tuple[Tensor, Tensor | None] | None = None
         for index in self.settings.target_layers:
             layer: Any = self.layers[index]
-            layer.__class__, layer.index = _tapped(cast(Any, type(layer))), index
+            mix_in(layer, _Tapped)
+            layer.index = index
 
     @classmethod
     def empty(cls, config: ModelConfig) -> Self:
@@ -65,6 +61,8 @@ class DrafterBackbone(PretrainedBackbone):
             raise UserError("A drafter's target stays as it is: leave out algo= and model.dropout.")
         if not 2 <= config.draft_block <= 64:
             raise UserError(f"A drafter's block_size must be from 2 to 64, not {config.draft_block}.")
+        if (config.transformer or {}).get("final_logit_softcapping"):
+            raise UserError("model=drafter cannot serve capped logits. Use model.lora.noisy_only=true.")
         super().check(config)
 
     @property
@@ -73,7 +71,7 @@ class DrafterBackbone(PretrainedBackbone):
 
     def cache_shapes(self) -> list[tuple[int, int]]:
         own = [(self.settings.kv_heads, self.settings.head_dim)] * self.settings.n_layers
-        return super().cache_shapes()[: -len(own)] + own
+        return super().cache_shapes() + own
 
     def forward(
         self,
@@ -86,7 +84,7 @@ class DrafterBackbone(PretrainedBackbone):
         feeds_drafter: bool = False,
         drafts: bool = False,
         **unused: Any,
-    ) -> Tensor:
+    ) -> Any:
         """Run the target. With `feeds_drafter`, the drafter's part of the cache gets these tokens too.
 
         With `drafts`, run the drafter in its place, on blocks of an anchor and MASKs.

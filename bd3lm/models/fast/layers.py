@@ -134,23 +134,35 @@ def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.dtype not in _HALF:
         return linear(x, weight, bias)
     if not (x.is_cuda and torch.cuda.get_device_capability(x.device) >= (8, 0)):
-        return linear(x.float(), weight.float(), bias)
+        in_parts = x.is_cpu and not torch.compiler.is_compiling()
+        return (
+            _linear_in_parts(x.float(), weight, bias) if in_parts else linear(x.float(), weight.float(), bias)
+        )
     product = torch.mm(x, weight.T, out_dtype=torch.float32)
     return product if bias is None else product.add_(bias)
+
+
+def _linear_in_parts(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Multiply float32 rows by a weight in a half type, with no whole copy of it and no gradient."""
+    size = 512 if torch.is_inference_mode_enabled() else 4096
+    wide = weight[:size].float()  # One buffer serves all parts, since new ones would fragment the heap.
+    out = x.new_empty(*x.shape[:-1], len(weight))
+    for at in range(0, len(weight), size):
+        part = weight[at : at + size]
+        out[..., at : at + size] = F.linear(x, wide[: len(part)].copy_(part))
+    return out if bias is None else out.add_(bias)
 
 
 def float32_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     weight = weight.float() if weight.dtype == torch.float64 else weight
     bias = None if bias is None else bias.float()
-    if not (torch.compiler.is_compiling() or torch.is_inference_mode_enabled()):
-        logits = linear(hidden.float(), aligned(weight.float()), None if bias is None else aligned(bias))
-        return logits if logits.shape[-1] == len(weight) else logits[..., : len(weight)]
+    if weight.dtype in _HALF and weight.is_cpu and not torch.is_grad_enabled():
+        return _linear_in_parts(hidden.float(), weight, bias)
     # Decoding has so few rows that a copy of the weight would take longer than the product.
-    if weight.dtype not in _HALF or not weight.is_cpu:
+    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
         return wide_linear(hidden.to(weight.dtype), weight, bias).float()
-    wide = weight[:512].float()  # One buffer serves all parts, since new ones would fragment the heap.
-    logits = torch.cat([F.linear(hidden.float(), wide[: len(x)].copy_(x)) for x in weight.split(512)], -1)
-    return logits if bias is None else logits + bias
+    logits = linear(hidden.float(), aligned(weight.float()), None if bias is None else aligned(bias))
+    return logits if logits.shape[-1] == len(weight) else logits[..., : len(weight)]
 
 
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:

@@ -59,7 +59,10 @@ class Checkpointing(lightning.Callback):
         self.progress, self.stateful = progress, stateful
         self.best, self._states = resume.get("best_val_nelbo", math.inf), resume.get("callbacks", {})
         self._logged: dict[str, float] = {}
-        self._signal, self._frozen = 0, ""
+        self._signal = 0
+        self._frozen = resume.get(
+            "frozen", ""
+        )  # Older checkpoints need that file, whatever the precision is now.
 
     def on_fit_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         for callback in self.stateful:
@@ -156,7 +159,8 @@ class Checkpointing(lightning.Callback):
         self.progress.restart_clock()
 
     def _write_whole(self, tensors: State, record: State, has_frozen: bool, best: bool, again: bool) -> None:
-        state = gathered(tensors) | record
+        is_stored = has_frozen and any(ranks.gather(self._frozen)) and not self._keeps(record["global_step"])
+        state = gathered(without_frozen(tensors, self._frozen) if is_stored else tensors) | record
         if ranks.rank() == 0:
             if self._keeps(step := state["global_step"]):  # First, so that a kill cannot skip it.
                 export(state, self.folder / LAST, self.folder / f"step-{step}")

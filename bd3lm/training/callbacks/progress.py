@@ -12,6 +12,7 @@ from bd3lm import ranks
 from bd3lm.diffusion.processes.base import is_absorbing
 from bd3lm.errors import Diverged
 from bd3lm.model import Model
+from bd3lm.models.experts import EXPERT_LOAD
 from bd3lm.samplers.sampler import BD3LMSampler
 from bd3lm.terminal import console, progress_bar, say
 from bd3lm.training.lightning_setup import UNBOUNDED, TrainerSettings
@@ -75,6 +76,7 @@ class Progress(lightning.Callback):
         """Log the steps since the last call. Every rank must call it."""
         if not self._pending:
             return
+        loads = [step.pop(EXPERT_LOAD) for step in self._pending if EXPERT_LOAD in step]
         values = torch.stack([torch.stack(list(step.values())) for step in self._pending])
         metrics = dict(zip(self._pending[0], values.mean(0).tolist(), strict=True))
         for name, column in zip(self._pending[0], values.T, strict=True):
@@ -98,6 +100,12 @@ class Progress(lightning.Callback):
         }
         if _is_scheduled(module):
             metrics["block_size"] = module.loss.objective.config.block_size
+        if loads:
+            shares = torch.stack(loads).sum(0).cpu()
+            shares /= shares.sum(1, keepdim=True)
+            self.logs.expert_load(shares.tolist(), step)
+            relative = shares * shares.shape[1]  # 1 is an even share.
+            metrics |= {"expert_load_max": float(relative.max()), "expert_load_min": float(relative.min())}
         self.logs.metrics(metrics, step)
         last = _last_step(trainer)
         note = f"step {step}/{last or '?'}  loss {loss:.3f}  {self.tokens_per_second:,.0f} tokens/s"

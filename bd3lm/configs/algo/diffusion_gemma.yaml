@@ -1,0 +1,2 @@
+name: diffusion_gemma
+diffusion_weight: 1.0
