@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -40,12 +41,15 @@ def write_tensors(weights: Mapping[str, Tensor], path: Path) -> None:
     kinds, crc, end = {}, 0, 0
     for name in sorted(weights):
         tensor = weights[name]
-        kinds[name], crc = tensor.to("meta"), zlib.crc32(_bytes(tensor), crc)
+        # Plain values, since even a meta tensor would keep the allocator from reusing this one's memory.
+        kinds[name], crc = (tensor.dtype, list(tensor.shape)), zlib.crc32(_bytes(tensor), crc)
+        del tensor
     header: dict[str, Any] = {"__metadata__": {"crc32": f"{crc:08x}", "format": "pt"}}
-    names = sorted(kinds, key=lambda name: -kinds[name].itemsize)  # So that each is aligned.
-    for name, kind in zip(names, map(kinds.__getitem__, names), strict=True):
-        offsets = [end, end := end + kind.nbytes]
-        header[name] = {"dtype": _type_name(kind.dtype), "shape": list(kind.shape), "data_offsets": offsets}
+    names = sorted(kinds, key=lambda name: -kinds[name][0].itemsize)  # So that each is aligned.
+    for name in names:
+        dtype, shape = kinds[name]
+        offsets = [end, end := end + math.prod(shape) * dtype.itemsize]
+        header[name] = {"dtype": _type_name(dtype), "shape": shape, "data_offsets": offsets}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:

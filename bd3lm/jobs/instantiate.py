@@ -24,8 +24,9 @@ from bd3lm.training.optimizer_setup import OptimizerSettings
 
 
 def read_training(job: Job, device: torch.device, dtype: torch.dtype) -> TrainingRun:
-    trainer = job.read(TrainerSettings, arguments=job.options("trainer"))
-    if job.owns_process and device.type == "cpu" and trainer.strategy != "fsdp":  # Which is to save memory.
+    trainer, lora = job.read(TrainerSettings, arguments=job.options("trainer")), job.read(LoRA)
+    saves_memory = trainer.strategy == "fsdp" or lora.merges
+    if job.owns_process and device.type == "cpu" and not saves_memory:
         keep_freed_memory()
     budget: TimeBudget | FlopsBudget | None = None
     if trainer.time_budget:
@@ -38,7 +39,7 @@ def read_training(job: Job, device: torch.device, dtype: torch.dtype) -> Trainin
         loader=job.read(LoaderSettings),
         settings=job.read(TrainingSettings),
         optim=read_optimizer(job),
-        lora=job.read(LoRA),
+        lora=lora,
         trainer=trainer,
         callbacks=_callbacks(job),
         budget=budget,

@@ -13,7 +13,7 @@ from bd3lm.settings import BelowOne, Count, Natural, NonNegative
 RULE_INDEPENDENT_KEYS = "inject_bos", "max_new_tokens", "var_length", "window"
 SamplerKey = Literal[
     "inject_bos", "max_new_tokens", "var_length", "window",
-    "reveal", "confidence_threshold", "temperature", "p_nucleus", "ar_first", "edit_threshold",
+    "reveal", "confidence_threshold", "temperature", "p_nucleus", "ar_first", "edit_threshold", "num_steps",
     "max_passes", "first_temperature", "last_temperature", "entropy_budget", "stop_entropy", "stable_passes",
 ]  # fmt: skip
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import hashlib
 import logging
 from dataclasses import replace
@@ -285,6 +286,7 @@ class TrainMode(Mode):
         """Export the model from the last checkpoint, so that a job that was killed here can finish later."""
         if ranks.rank():
             return
+        gc.collect()  # The trained model lies in Lightning's reference cycles, and the export needs its room.
         latest = latest_state(folder / "checkpoints")
         assert latest is not None
         (path, state), file = latest, folder / "metrics.json"

@@ -21,7 +21,7 @@ def from_mdlm(saved: Checkpoint, size: int) -> Checkpoint:
     config = replace(
         saved.config, vocab_size=size + 1, mask_id=size, time_conditioning=True, row_specials=True
     )
-    config = replace(config, process="uniform", noise="duo", sampler={"p_nucleus": 1.0})
+    config = replace(config, process="uniform", noise="duo", sampler={"p_nucleus": 1.0, "num_steps": 1000})
 
     def weights() -> Mapping[str, Tensor]:
         theirs = saved.read_weights()
