@@ -354,6 +354,10 @@ def _convert(name: str, overrides: ModelOverrides) -> _Start:
     if overrides.algo is not None:
         raise UserError("algo= goes with checkpoint=.")
     facts, size = lm.describe(name), overrides.block_size or 1
+    if not facts["shifted"]:
+        raise UserError(
+            f"{name} is an encoder. Convert it with mode=train or bd3lm.load, and give that as checkpoint=."
+        )
     config = ModelConfig(block_size=size, length=facts.pop("length") // size * size, **facts)
     saved = lm.converted(name, config)
     return saved, saved.config, saved.resolve_tokenizer()

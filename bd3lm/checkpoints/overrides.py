@@ -122,6 +122,8 @@ class ModelOverrides(Settings):
                 f"algo={values['algo']} trains on from a diffusion model. Name one with checkpoint=."
             )
         values["block_size"] = objective.resolve_block_size(values["block_size"], values["length"])
+        if values["block_size"] < values["length"]:  # A new model's blocks count from the start of the text.
+            values["grid"] = "start"
         usual = objective.always_shifted or (facts.get("shifted", False) and not objective.clean_causal)
         values["shifted"] = self.shift(values["algo"], usual)
         process = values.get("process", "masked")

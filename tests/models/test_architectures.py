@@ -172,6 +172,8 @@ def test_real_encoders_give_transformers_log_probs_at_their_masks(name):
     found = model.log_probs(ids)
     close(found, masked_log_probs(original, ids, tokenizer.mask_token_id))
     assert tokenizer.decode(found[0].argmax()).strip().lower() == "paris"
+    filler = bd3lm.BD3LMSampler(template="The capital of France is<gap:1>, on the Seine.", temperature=0)
+    assert "is paris" in filler.generate(model)[0].text.lower()
 
 
 @pytest.mark.parametrize("family", ENCODERS)

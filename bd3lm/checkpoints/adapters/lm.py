@@ -86,7 +86,8 @@ def describe(name: str) -> dict[str, Any]:
         raise UserError(
             f"{name} has no MASK among its embeddings. Set mask_token in its tokenizer_config.json."
         )
-    return facts | {"vocab_size": size, "mask_id": tokenizer.mask_id}
+    # It has never seen a text that is followed by a whole row of masks, and would fill in its gaps badly.
+    return facts | {"vocab_size": size, "mask_id": tokenizer.mask_id, "grid": "prompt"}
 
 
 def converted(name: str, config: ModelConfig) -> Checkpoint:
