@@ -16,8 +16,9 @@ from tests.helpers import ROOT, make_batch, make_model, toy
 
 
 def choices(group):
-    """Those of `model=drafter` go with nothing else, and have tests of their own."""
-    return sorted({path.stem for path in (CONFIGS / group).glob("*.yaml")} - {"dflash", "drafter"})
+    """Those of `model=drafter` and of DiffusionGemma have tests of their own."""
+    apart = {"dflash", "drafter", "diffusion_gemma", "renoising"}
+    return sorted({path.stem for path in (CONFIGS / group).glob("*.yaml")} - apart)
 
 
 def documented(algo, process):

@@ -18,6 +18,7 @@ from torch import Tensor
 
 import bd3lm
 from bd3lm.data.tokenizer import Tokenizer
+from bd3lm.models.architectures import model_class
 from benchmarks.gpu_check.engine import check_warm_rules
 from benchmarks.gpu_check.jobs import Job
 from benchmarks.gpu_check.warm_up import StepCounts
@@ -40,6 +41,8 @@ SELF = "sampling=self_speculative sampling.draft_length=2 sampling.one_pass="
 JOINT = AR | {"one-pass": SELF + "true", "two-pass": SELF + "false"}
 DIT = "data.tokenizer=bytes model.n_blocks=2"
 LLAMA = "model=pretrained model.name_or_path={scratch}/llama optim.lr=3e-3"
+EXPERTS = "model=pretrained model.name_or_path={scratch}/qwen3_moe optim.lr=3e-3"
+FEW = {name: DIFFUSION[name] for name in ("first-hitting", "confidence")}
 MODELS = {
     "dit-bd3lm": (DIT, DIFFUSION),
     "dit-mdlm": (f"{DIT} algo=mdlm", DIFFUSION),
@@ -48,10 +51,7 @@ MODELS = {
     "dit-uniform": (f"{DIT} process=uniform algo.time_conditioning=true", STEPS),
     "dit-hybrid": (f"{DIT} process=hybrid algo=mdlm", STEPS),
     "dit-complementary": (f"{DIT} noise=complementary algo=mdlm", {}),
-    "dit-self-conditioned": (
-        f"{DIT} algo.self_conditioning=true",
-        {name: DIFFUSION[name] for name in ("first-hitting", "confidence")},
-    ),
+    "dit-self-conditioned": (f"{DIT} algo.self_conditioning=true", FEW),
     "dit-certainty": ("{start} algo=certainty", {}),
     "dit-self-correcting": ("{start} algo=self_correcting", {"editing": "sampling.temperature=1.0"}),
     "dit-sdtt": ("{start} algo=sdtt algo.student_steps=1 algo.round_length=6", {}),
@@ -62,6 +62,10 @@ MODELS = {
     ),
     "llama-ar": (f"{LLAMA} algo=ar", AR),
     "llama-joint": (f"{LLAMA} algo=joint", DIFFUSION | JOINT),
+    "experts": (f"{EXPERTS} optim=muon", FEW),
+    "experts-lora": (f"{EXPERTS} model.lora.rank=4 optim.lr=2e-2 training.activation_checkpointing=true", {}),
+    "gemma": ("model=pretrained model.name_or_path={scratch}/gemma3_text optim.lr=3e-3", FEW),
+    "modernbert": ("model=pretrained model.name_or_path={scratch}/modernbert algo=mdlm optim.lr=3e-3", FEW),
     "llama-drafter": (f"{LLAMA} model.lora.noisy_only=true", JOINT),
 }
 TRAINING = (
@@ -85,6 +89,17 @@ STUDY = (
     "training.block_size_schedule=[[0,8],[6,2]] eval.reward=regex eval.regex='[a-z].*' "
     "sampling.max_new_tokens=6"
 )
+BASES: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    "gemma3_text": {
+        "head_dim": 32,
+        "sliding_window": 12,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "final_logit_softcapping": 30.0,
+    },
+    "modernbert": {"vocab_size": 258, "local_attention": 16, "cls_token_id": 256, "sep_token_id": 256},
+}
 REFERENCE = "trainer.accelerator=cpu trainer.devices=1"
 
 
@@ -100,10 +115,26 @@ def placements(device: torch.device) -> dict[str, str]:
     return found | {strategy: f"trainer.devices=2 strategy={strategy}" for strategy in ("ddp", "fsdp")}
 
 
+def save_base(kind: str, folder: Path) -> None:
+    """Save a small random model of transformers, with byte tokens."""
+    import transformers
+
+    settings = {"vocab_size": 257, "hidden_size": 192, "intermediate_size": 256, "num_hidden_layers": 2}
+    settings |= {"num_attention_heads": 6, "num_key_value_heads": 2, "bos_token_id": 256, "eos_token_id": 256}
+    config = transformers.AutoConfig.for_model(kind, **settings | BASES[kind], pad_token_id=None)
+    torch.manual_seed(0)
+    transformers.utils.logging.disable_progress_bar()
+    model_class(kind)(config).save_pretrained(folder)
+    tokenizer = Tokenizer.load("bytes")
+    if kind == "modernbert":
+        tokenizer.backend.add_special_tokens(["[MASK]"])
+        named = json.dumps(tokenizer.settings | {"mask_token": "[MASK]"})
+        tokenizer = Tokenizer({"tokenizer.json": tokenizer.backend.to_str(), "tokenizer_config.json": named})
+    tokenizer.save(folder)
+
+
 class Commands:
     def __init__(self, scratch: Path) -> None:
-        import transformers
-
         self.scratch, self.folders = scratch, itertools.count()
         self.run = functools.cache(self._run)
         rng, words = np.random.default_rng(0), ["cat", "dog", "sat", "ran", "the", "on", "mat"]
@@ -114,20 +145,8 @@ class Commands:
         for name, numbers in (("pairs", range(100)), ("held-out", range(100, 116))):
             pairs = ({"prompt": f"{n} is", "completion": words[n % 7]} for n in numbers)
             (scratch / f"{name}.jsonl").write_text("".join(json.dumps(x) + "\n" for x in pairs))
-        config = transformers.LlamaConfig(
-            vocab_size=257,
-            hidden_size=192,
-            intermediate_size=256,
-            num_hidden_layers=2,
-            num_attention_heads=6,
-            num_key_value_heads=2,
-            bos_token_id=256,
-            eos_token_id=256,
-        )
-        torch.manual_seed(0)
-        transformers.utils.logging.disable_progress_bar()
-        transformers.LlamaForCausalLM(config).save_pretrained(scratch / "llama")
-        Tokenizer.load("bytes").save(scratch / "llama")
+        for kind in BASES:
+            save_base(kind, scratch / kind)
 
     def _run(self, *parts: str, callbacks: Sequence[Any] = ()) -> Any:
         line = " ".join(parts).replace("{scratch}", str(self.scratch))

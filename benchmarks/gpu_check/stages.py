@@ -17,6 +17,7 @@ Jobs = dict[str, Work]
 BF16, FLOAT32 = torch.bfloat16, torch.float32
 DECODING_BACKENDS = "auto", "triton"
 DRAFTERS = "joint", "drafter"
+NEWER_MODELS = "experts", "experts-lora", "gemma", "modernbert"
 DRAFTER_MODELS = "llama-joint", "dit-joint", "llama-drafter"
 
 
@@ -116,12 +117,22 @@ def engine_and_rules(device: torch.device) -> Jobs:
     return jobs
 
 
+def experts(device: torch.device) -> Jobs:
+    """Mixtures of experts, sliding windows and an encoder."""
+    jobs = _commands(device, commands.check_model, NEWER_MODELS)
+    jobs["training experts"] = _work(values.check_training, "experts", "auto", BF16)
+    jobs["decoding experts"] = _work(values.check_decoding, "experts", "auto", BF16)
+    return jobs | {"rules experts": _work(engine.check_rules, "experts", engine.DIFFUSION_RULES)}
+
+
 def rl(device: torch.device) -> Jobs:
     return _commands(device, commands.check_rl, ("llama-bd3lm", "llama-joint", "dit-bd3lm", "dit-mdlm"))
 
 
 def other_commands(device: torch.device) -> Jobs:
-    others = [model for model in commands.MODELS if model not in ("dit-bd3lm", *DRAFTER_MODELS)]
+    others = [
+        model for model in commands.MODELS if model not in ("dit-bd3lm", *DRAFTER_MODELS, *NEWER_MODELS)
+    ]
     studies = _commands(device, commands.check_study, ["dit-bd3lm"])
     jobs = _commands(device, commands.check_model, others)
     return jobs | {f"{name} study": work for name, work in studies.items()}
@@ -132,6 +143,8 @@ def back_ends(device: torch.device) -> Jobs:
     jobs, on_gpu = {}, device.type == "cuda"
     has_flash = not flash.unavailable(device, BF16)
     for algo, settings in values.ALGOS.items():
+        if algo == "experts":  # It has a stage of its own.
+            continue
         train, decode = (bind(_work, check, algo) for check in (values.check_training, values.check_decoding))
         if on_gpu:
             jobs[f"training {algo} flex"] = _in_turn(train("flex", BF16), train("flex", FLOAT32))
@@ -154,6 +167,7 @@ STAGES: dict[str, Callable[[torch.device], Jobs]] = {
     "profile": profile,
     "drafters": drafters,
     "engine": engine_and_rules,
+    "experts": experts,
     "rl": rl,
     "commands": other_commands,
     "backends": back_ends,

@@ -40,6 +40,9 @@ ALGOS: dict[str, dict[str, Any]] = {
     "joint": {"block_size": 4, "algo": "joint", "clean_causal": True},
 }
 ALGOS["drafter"] = ALGOS["llama"] | ALGOS["joint"] | {"drafter": Drafter(8, 16.0, LENGTH)}
+EXPERTS = LLAMA | {"model_type": "qwen3_moe", "num_hidden_layers": 2, "moe_intermediate_size": 64}
+EXPERTS |= {"num_experts": 8, "num_experts_per_tok": 2, "use_sliding_window": True, "sliding_window": 40}
+ALGOS["experts"] = ALGOS["llama"] | {"transformer": EXPERTS, "n_blocks": 2}
 TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 5e-2}
 CPU = torch.device("cpu")
 
