@@ -19,6 +19,14 @@ NOT_FINITE = (
 )
 
 
+class RequestFailed(UserError):
+    """One request of an engine cannot go on, and has been dropped. The others go on at the next step."""
+
+    def __init__(self, message: str, request_id: int) -> None:
+        super().__init__(message)
+        self.request_id = request_id
+
+
 class UnknownSetting(UserError):
     """Whoever knows all keys may add the nearest one."""
 

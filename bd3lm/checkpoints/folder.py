@@ -19,6 +19,7 @@ from bd3lm.checkpoints.adapters import (
     nemotron,
     published,
     sdar,
+    with_code,
 )
 from bd3lm.checkpoints.adapters.plain import Plain
 from bd3lm.checkpoints.checkpoint import Checkpoint, parse_config
@@ -85,6 +86,8 @@ def read_folder(name: str, target: str | None = None) -> Checkpoint:
     if dflash.is_drafter(record):
         return dflash.describe(folder, record, name, target)
     kind = str(record.get("model_type"))
+    if kind == with_code.KIND:
+        return with_code.describe(folder, record, _tokenizer_files(folder), weights)
     if kind.lower() in ("bd3lm", "mdlm", "duo"):
         return published.describe_folder(folder, record, weights)
     for family in _FAMILIES:

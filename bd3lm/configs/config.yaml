@@ -12,7 +12,7 @@ defaults:
   - experiment: null
   - override hydra/job_logging: none
 
-mode: train  # train, rl, sample, eval, embed, tradeoff, chat, export, prepare, report
+mode: train  # train, rl, sample, eval, embed, tradeoff, chat, serve, export, prepare, report
 seed: 1
 checkpoint: null  # A model folder, a run folder, a .ckpt file, a Hub id, or a glob or a list for several.
 resume: null  # A run folder, whose settings are taken.
@@ -124,9 +124,20 @@ rl:
 chat:
   system: null
 
+serve:
+  host: 127.0.0.1  # Any other needs a key in BD3LM_API_KEY.
+  port: 8000
+  model_name: null  # What clients call the model. By default it is the checkpoint's name.
+  max_body_bytes: 1000000
+  max_prompt_tokens: 4096
+  max_new_tokens: 1024
+  max_choices: 16  # n, times the number of prompts.
+  max_queue: 256  # Choices that wait for a place in the batch.
+
 export:
   format: transformers  # transformers, sdar, nemotron, bd3lm, dflash
   dtype: float32  # float32, bfloat16
+  keep_diffusion: false  # Export a converted joint model with its code, and not as a plain causal LM.
 
 report:
   runs: outputs

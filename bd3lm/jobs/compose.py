@@ -32,6 +32,8 @@ from bd3lm.settings import checked, flatten
 
 HYDRA_ERRORS = (HydraException, OmegaConfBaseException, YAMLError, ValueError, OSError)
 _PACKAGE = "pkg://bd3lm.configs"
+# A complete config has these sections. Any other that it lacks, such as a newer mode's, has its defaults.
+_NEEDED = {"algo", "process", "noise", "data", "sampling", "optim", "trainer", "model", "loader", "training"}
 _TEXTS: tuple[str, ...] = ("sampling.prompt", "sampling.template", "sampling.regex", "rl.regex", "eval.regex")
 _TEXTS += ("chat.system", "data.marker")
 _PATHS = (
@@ -120,7 +122,7 @@ def job_of(config: DictConfig) -> Job:
         if key.split(".")[0] in closed:
             raise UserError(f"There is no setting {key}.{keys.hint(key)}")
     overrides, explicit_keys, references = _origins(raw)
-    if lacking := {key.split(".")[0] for key in keys.base() if "." in key} - config.keys():
+    if lacking := _NEEDED - config.keys():
         raise UserError(
             f"The config lacks {min(lacking)}. To add YAML files of your own to ours, use --config-dir."
         )

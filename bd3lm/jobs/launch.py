@@ -32,14 +32,26 @@ from bd3lm.terminal import on_stderr, say, show_logs
 
 log = logging.getLogger(__name__)
 
-_MODES = ("train", "rl", "sample", "eval", "embed", "tradeoff", "chat", "export", "prepare", "report")
+_MODES = (
+    "train",
+    "rl",
+    "sample",
+    "eval",
+    "embed",
+    "tradeoff",
+    "chat",
+    "serve",
+    "export",
+    "prepare",
+    "report",
+)
 _ONE_PROCESS = ("export", "prepare", "report")
 _RANK_ERRORS = (Interrupted, Diverged, UserError)  # What a spawned rank can report.
 # The keys that decide how much memory a mode takes.
 _SIZES = {
     "train": "loader.batch_size, loader.eval_batch_size, model.length, model.hidden_size or model.n_blocks",
     "rl": "loader.batch_size, rl.group_size or sampling.max_new_tokens",
-    **dict.fromkeys(["sample", "tradeoff"], "sampling.batch_size, sampling.length or model.length"),
+    **dict.fromkeys(["sample", "tradeoff", "serve"], "sampling.batch_size, sampling.length or model.length"),
     **dict.fromkeys(["eval", "embed"], "loader.eval_batch_size or model.length"),
 }
 
@@ -89,7 +101,10 @@ def _module_of(job: Job) -> ModuleType:
 def _lead(job: Job) -> None:
     with open_run_folder(job.folder, job.mode, job.record(), job.hydra_files), show_logs(logging.INFO):
         devices = [] if job.mode in _ONE_PROCESS or "RANK" in os.environ else _local_devices(job)
-        if len(devices) > 1 and job.mode != "chat":  # Which reads this process's input.
+        if len(devices) > 1 and job.mode not in (
+            "chat",
+            "serve",
+        ):  # They use this process's input, or a port.
             _spawn(job, devices)
         else:
             _run(job)

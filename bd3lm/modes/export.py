@@ -9,13 +9,15 @@ from typing import Literal
 
 import torch
 
-from bd3lm.checkpoints.exports import causal, dflash, published, served
+from bd3lm.checkpoints.exports import causal, dflash, published, served, with_code
+from bd3lm.checkpoints.exports.base import ExportFormat
 from bd3lm.checkpoints.exports.card import model_card
 from bd3lm.checkpoints.folder import OWN_FILES
 from bd3lm.checkpoints.tensors import WEIGHTS
 from bd3lm.errors import UserError
 from bd3lm.jobs.initial_model import initial_model
 from bd3lm.jobs.job import Job
+from bd3lm.models.config import ModelConfig
 from bd3lm.settings import Settings
 from bd3lm.storage import atomic
 
@@ -24,7 +26,7 @@ log = logging.getLogger(__name__)
 _LAYOUTS = {
     kind.name: kind
     for kind in (
-        causal.Transformers,
+        with_code.WithCode,
         served.SDARFormat,
         served.NemotronFormat,
         published.Published,
@@ -34,6 +36,7 @@ _LAYOUTS = {
 _OWN_FILES = {
     "README.md",
     "sglang.yaml",
+    with_code.CODE.name,
     *OWN_FILES,
     *(f"configuration_{each.kind}.py" for each in (served.SDARFormat, served.NemotronFormat)),
 }
@@ -59,6 +62,18 @@ class Export(Settings):
 
     format: Literal["transformers", "sdar", "nemotron", "bd3lm", "dflash"]
     dtype: Literal["float32", "bfloat16"]
+    keep_diffusion: bool
+
+    def layout(self, config: ModelConfig) -> type[ExportFormat]:
+        is_plain = self.format == "transformers" and causal.CausalLM.takes(config) and not self.keep_diffusion
+        return causal.CausalLM if is_plain else _LAYOUTS[self.format]
+
+    def unused(self) -> dict[str, str]:
+        return (
+            {}
+            if self.format == "transformers"
+            else {"export.keep_diffusion": "it is for export.format=transformers"}
+        )
 
 
 def main(job: Job) -> None:
@@ -66,7 +81,7 @@ def main(job: Job) -> None:
     if initial.saved is None or initial.tokenizer is None:
         raise UserError("mode=export needs checkpoint= to name a trained model.")
     job.warn_of_unused(initial.unused())
-    layout = _LAYOUTS[export.format](initial.config, initial.tokenizer)
+    layout = export.layout(initial.config)(initial.config, initial.tokenizer)
     loader = initial.build_empty()[1]  # Which checks the tensors' names.
     with atomic(job.folder / "export", own_files=_OWN_FILES) as scratch:
         layout.write(loader.checked(), scratch, getattr(torch, export.dtype))

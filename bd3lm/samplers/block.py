@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bd3lm.errors import NOT_FINITE, Diverged, UserError
+from bd3lm.errors import NOT_FINITE, Diverged, RequestFailed, UserError
 from bd3lm.models.head import with_mask_column
 from bd3lm.samplers.filters import draw, likeliest
 from bd3lm.samplers.previous_pass import PreviousPass
@@ -256,11 +256,15 @@ class Block:
         if not sequence.processors:
             return
         ids = torch.cat([before.new_tensor(sequence.tokens[: sequence.block_start]), before])
-        for processor in sequence.processors:
-            new = processor(ids[None], scores[None])
-            if getattr(new, "shape", None) != (1, len(scores)):
-                raise UserError(f"logits_processor must return scores of shape (1, {len(scores)}).")
-            scores[:] = new[0]
-        scores[self.mask_id] = -torch.inf
-        if ~scores.max().isfinite():
-            raise UserError("logits_processor left no token to draw, or a score that is NaN or infinite.")
+        try:
+            for processor in sequence.processors:
+                new = processor(ids[None], scores[None])
+                if getattr(new, "shape", None) != (1, len(scores)):
+                    raise UserError(f"logits_processor must return scores of shape (1, {len(scores)}).")
+                scores[:] = new[0]
+            scores[self.mask_id] = -torch.inf
+            if ~scores.max().isfinite():
+                raise UserError("logits_processor left no token to draw, or a score that is NaN or infinite.")
+        except UserError as error:
+            self._engine.abort(sequence.index)
+            raise RequestFailed(str(error), sequence.index) from error

@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 from collections import abc, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -129,7 +129,11 @@ class Engine:
         request = RequestBuilder(params, model.config, model.tokenizer, logits_processor).from_prompt(prompt)
         check_first_token(request, model.config, self.settings)
         self.warn_about([request])
-        self.waiting.append(Sequence(next(self._ids), request, seed_or_random(params.seed)))
+        return self.submit(request, seed_or_random(params.seed))
+
+    def submit(self, request: Request, seed: int, sample_number: int = 0) -> int:
+        """Queue a request that has been built and checked already, and return its id."""
+        self.waiting.append(Sequence(next(self._ids), request, seed, sample_number))
         return self.waiting[-1].index
 
     def abort(self, request_id: int) -> None:
@@ -157,9 +161,17 @@ class Engine:
 
     # The loop.
 
-    def step(self) -> list[TextUpdate]:
-        """Admit the requests that fit, write one block of each, and return their new text."""
-        updates = [self._text.update(event) for event in self._step_events() if isinstance(event, Sequence)]
+    def step(self, on_pass: Callable[[Block], object] | None = None) -> list[TextUpdate]:
+        """Admit the requests that fit, write one block of each, and return their new text.
+
+        `on_pass` is shown the block after each pass of the network.
+        """
+        updates = []
+        for event in self._step_events():
+            if isinstance(event, Sequence):
+                updates.append(self._text.update(event))
+            elif on_pass is not None:
+                on_pass(event)
         return [update for update in updates if update.text or update.withdrawn or update.sample]
 
     def run(self, sequences: Iterable[Sequence]) -> Iterator[Block | Sequence]:

@@ -88,7 +88,9 @@ class TextStream:
         context = sequence.request.context(sequence.tokens, shown.n_final)
         text = self.tokenizer.decode_after(context, sequence.tokens[shown.n_final : sequence.n_final])
         starts = (stop[:size] for stop in sequence.request.stops.strings for size in range(1, len(stop)))
-        if text.endswith(("\ufffd", *starts)) and sequence.n_final - shown.n_final < 64:
+        # Bytes that never become a character must not hold the text back for ever.
+        is_partial = text.endswith("\ufffd") and sequence.n_final - shown.n_final < 64
+        if is_partial or text.endswith(tuple(starts)):
             return TextUpdate(sequence.index, "")
         shown.n_final = sequence.n_final
         shown.parts.append(text)

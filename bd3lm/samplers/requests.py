@@ -62,7 +62,10 @@ def _listed(processors: abc.Sequence[LogitsProcessor] | None) -> list[LogitsProc
 
 
 class RequestBuilder:
-    """Makes requests that share their `SamplingParams`. It resolves each `auto` for the model."""
+    """Makes requests that share their `SamplingParams`. It resolves each `auto` for the model.
+
+    An `encoder` that is given has already studied the chat template, which a server need not repeat.
+    """
 
     def __init__(
         self,
@@ -70,6 +73,7 @@ class RequestBuilder:
         config: ModelConfig,
         tokenizer: Tokenizer,
         processors: LogitsProcessor | abc.Sequence[LogitsProcessor] | None = None,
+        encoder: Encoder | None = None,
     ) -> None:
         defaults, given = build_objective(config).sampling_defaults(tokenizer), params.model_fields_set
         own = {k: value for k, value in defaults.items() if k not in given or getattr(params, k) == "auto"}
@@ -78,7 +82,7 @@ class RequestBuilder:
         self._bos_is_chosen = "inject_bos" not in own
         self.params = params = params.model_copy(update=own)
         self.config, self.tokenizer = config, tokenizer
-        self.encoder = Encoder(tokenizer, config.parse_special)
+        self.encoder = encoder or Encoder(tokenizer, config.parse_special)
         self.processors = [processors] if callable(processors) else _listed(processors)
         if params.repetition_penalty not in ("auto", 1):
             from transformers import RepetitionPenaltyLogitsProcessor

@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 
 import bd3lm
+from tests import parts  # noqa: F401
 from tests.checkpoints.test_families import OPEN, assert_authors_values, copy_of, expected
 from tests.data.reading import write
 from tests.helpers import PUBLISHED, joint_model, make_model, metrics, save_transformer, toy
@@ -136,8 +137,11 @@ def test_transformers_alone_gives_the_same_logits(export, monkeypatch):
 @pytest.mark.parametrize(
     ("layout", "model", "remedy"),
     [
-        ("transformers", lambda: make_model(family="llama"), "algo=joint or algo=ar"),
-        ("transformers", joint_model, "model=pretrained"),
+        (
+            "transformers",
+            lambda: make_model(process="replace", noise="loglinear"),
+            "a process that bd3lm comes with",
+        ),
         ("sdar", lambda: make_model(family="qwen3"), "model.shifted=false"),
         ("sdar", lambda: unshifted("qwen2"), "Qwen 3"),
         ("sdar", lambda: joint_model("qwen3"), "algo=bd3lm"),

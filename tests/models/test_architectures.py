@@ -1,4 +1,4 @@
-"""Sliding windows, capped logits and encoders against transformers, and the rule for what can be converted."""
+"""Sliding windows, capped logits and encoders against transformers, and what can be converted."""
 
 import json
 from pathlib import Path

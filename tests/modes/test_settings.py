@@ -62,7 +62,9 @@ def test_a_copy_of_all_configs_counts_as_defaults_but_for_its_changes(refused, r
     write({"config.yaml": text.replace("imports:", "# imports:")})
     assert run("lacking", f"--config-path={Path('conf').resolve()}", *sample)["block_size"] == 2
     write({"config.yaml": text.replace("chat:\n  system: null", "")})
-    assert "lacks chat" in refused(f"--config-path={Path('conf').resolve()}", *sample)
+    assert run("older", f"--config-path={Path('conf').resolve()}", *sample)["block_size"] == 2
+    write({"config.yaml": text.replace("  - trainer: default\n", "")})
+    assert "lacks trainer" in refused(f"--config-path={Path('conf').resolve()}", *sample)
     write({"config.yaml": text})
     assert run("out", f"--config-path={Path('conf').resolve()}", *sample)["block_size"] == 2
     make_model("mdlm").save("mdlm")

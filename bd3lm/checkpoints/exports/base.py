@@ -1,5 +1,7 @@
 """What every layout has: settings, tensors, a tokenizer and a model card."""
 
+import contextlib
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
@@ -30,6 +32,7 @@ class ExportFormat(ABC):
 
     name: ClassVar[str]
     for_drafters: ClassVar[bool] = False
+    has_self_conditioning: ClassVar[bool] = False
     usage: str
     files: Mapping[str, str] = {}
 
@@ -39,7 +42,7 @@ class ExportFormat(ABC):
             raise UserError(
                 f"export.format={self.name} would leave the drafter out. Use export.format=dflash."
             )
-        if config.self_conditioning:
+        if config.self_conditioning and not self.has_self_conditioning:
             raise UserError(
                 f"export.format={self.name} has no place for self-conditioning. To export the network "
                 "without it, set algo.self_conditioning=false."
@@ -73,6 +76,20 @@ class ExportFormat(ABC):
         """Return those of `bd3lm.load`, for the card."""
         return '"export"'
 
+    def example_prompt(self) -> str:
+        """Return a prompt for the card, as it stands between quotes. Some tokenizers know few letters."""
+        tokenizer, text = self.tokenizer, "Once upon"
+        with contextlib.suppress(UserError):
+            ids = tokenizer.encode(text)
+            if tokenizer.decode(ids).strip().lower() == text.lower() and len(ids) <= self.config.length // 3:
+                return text
+        first = min(set(tokenizer.backend.get_vocab().values()) - tokenizer.special_ids)
+        return json.dumps(tokenizer.decode([first]))[1:-1].replace("`", "\\x60")
+
+    def stop_ids(self) -> list[int]:
+        end_of_turn = Chat(self.tokenizer).end_of_turn if self.config.chat else []
+        return sorted(stop_ids(self.config, self.tokenizer).union(end_of_turn))
+
     def write(self, ours: Mapping[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
         generation = self.tokenizer.generation_settings()
         self.tokenizer.save(folder)
@@ -83,10 +100,10 @@ class ExportFormat(ABC):
         write_json(folder / "tokenizer_config.json", settings)
         precision = dict.fromkeys(["dtype", "torch_dtype"], str(dtype).removeprefix("torch."))
         write_json(folder / "config.json", self.record() | precision | {"bd3lm": self.own_settings()})
-        stops = stop_ids(self.config, self.tokenizer) | {*Chat(self.tokenizer).end_of_turn * self.config.chat}
-        write_json(folder / "generation_config.json", generation | {"eos_token_id": sorted(stops)})
-        write_tensors(
-            LazyTensors.mapped(self.tensors(ours), lambda tensor: tensor.to(dtype)), folder / WEIGHTS
-        )
+        write_json(folder / "generation_config.json", generation | {"eos_token_id": self.stop_ids()})
+        tensors = self.tensors(ours)
+        # A router's bias decides between nearly equal scores, so it is never rounded.
+        exact = LazyTensors.renamed(tensors, {x: x for x in tensors if x.endswith("e_score_correction_bias")})
+        write_tensors(LazyTensors.mapped(tensors, lambda tensor: tensor.to(dtype)) | exact, folder / WEIGHTS)
         for name, text in self.files.items():
             (folder / name).write_text(text)

@@ -21,7 +21,7 @@ import bd3lm
 
 model = bd3lm.load(ARGUMENTS)
 sampler = bd3lm.BD3LMSampler(**{"max_new_tokens": 32} | model.config.sampler)
-print(sampler.generate(model, prompts=["Once upon"])[0].text)
+print(sampler.generate(model, prompts=["PROMPT"])[0].text)
 ```"""
 _SHAPING = "algo", "process", "block_size", "length", "packing"
 _FIGURES = {
@@ -110,6 +110,6 @@ def model_card(saved: Checkpoint, export: ExportFormat) -> str:
         + (_table(metrics) + legend if metrics else "None were recorded for these settings."),
         f"## Use\n\n{export.usage}",
         *export.caveats(),
-        _USAGE.replace("ARGUMENTS", export.load_arguments()),
+        _USAGE.replace("ARGUMENTS", export.load_arguments()).replace("PROMPT", export.example_prompt()),
     ]
     return "\n\n".join(sections) + "\n"

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from bd3lm.checkpoints.adapters import lm
 from bd3lm.checkpoints.exports.base import ExportFormat
+from bd3lm.models.config import ModelConfig
 
 
-class Transformers(ExportFormat):
+class CausalLM(ExportFormat):
     name = "transformers"
     usage = """```python
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -18,9 +19,17 @@ model, tokenizer = AutoModelForCausalLM.from_pretrained("export"), AutoTokenizer
 print(tokenizer.decode(model.generate(**tokenizer("Once upon", return_tensors="pt"), max_new_tokens=20)[0]))
 ```"""
 
+    @staticmethod
+    def takes(config: ModelConfig) -> bool:
+        """Return whether the clean stream is a causal LM of transformers."""
+        return (
+            config.is_causal
+            and config.transformer is not None
+            and not (config.marks_noisy or config.self_conditioning)
+        )
+
     def demands(self) -> Iterator[tuple[bool, str]]:
-        yield self.config.transformer is not None and not self.config.marks_noisy, "model=pretrained"
-        yield self.config.is_causal, "algo=joint or algo=ar"
+        yield self.takes(self.config), "model=pretrained, and algo=joint or algo=ar"
 
     def record(self) -> dict[str, Any]:
         settings = dict(self.config.transformer or {})
@@ -34,11 +43,13 @@ print(tokenizer.decode(model.generate(**tokenizer("Once upon", return_tensors="p
         return lm.from_ours(ours)
 
     def caveats(self) -> list[str]:
-        notes = (
-            ["This is the AR stream alone. The diffusion stream and any drafter are left out."]
-            if self.config.has_noise
-            else []
-        )
+        notes = []
+        if self.config.drafter:
+            notes.append("This is the frozen model alone. Its drafter is left out.")
+        elif self.config.has_noise:
+            notes.append(
+                "This is the AR stream alone. export.keep_diffusion=true would export the diffusion stream."
+            )
         if self.config.chat:
             notes.append("This is a chat model: give it prompts through `tokenizer.apply_chat_template`.")
         elif not (self.config.foreign or self.config.drafter or self.tokenizer.adds_bos):

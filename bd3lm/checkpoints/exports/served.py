@@ -63,7 +63,7 @@ class Served(ExportFormat):
 
     def demands(self) -> Iterator[tuple[bool, str]]:
         yield self.config.process == "masked", "process=masked"
-        window = self.settings.get("sliding_window") or self.config.length
+        window = (self.config.transformer or {}).get("sliding_window") or self.config.length
         yield self.config.length <= window, f"model.length={window}, which is its sliding window"
         yield self.config.drafter is None, "model.lora.noisy_only=false"
 

@@ -35,8 +35,12 @@ class Ancestral(RevealRule):
         rule = self
         if "num_steps" not in self.model_fields_set and (self.revises or not is_absorbing(config)):
             rule = self.model_copy(update={"num_steps": min(8 * config.block_size, self.num_steps)})
-        rule._rates = build_noise(config).mask_rate(np.linspace(1, self.eps, rule.num_steps + 1)[:-1])
+        rule._rates = rule.rates(config)
         return rule
+
+    def rates(self, config: ModelConfig) -> np.ndarray:
+        """Return the noise level at the start of each step."""
+        return build_noise(config).mask_rate(np.linspace(1, self.eps, self.num_steps + 1)[:-1])
 
     def reveal(self, block: Block) -> Iterator[None]:
         if block.process.absorbing:

@@ -1,0 +1,1 @@
+"""`mode=serve`: an OpenAI-compatible server around `Engine.step`."""
