@@ -184,7 +184,7 @@ class Model(nn.Module):
     def log_probs(self, token_ids: str | Sequence[int] | Tensor) -> Tensor:
         """Return (masks, vocabulary): a row for each MASK, in order, with gradients.
 
-        Ids are taken as they are. Text gets BOS, and n masks for each `<gap:n>`. The masks must lie in
+        Ids are taken as they are. Text gets BOS, and is read as a template. The masks must lie in
         the last block. Unless it is the only one, the rest of that block is masked too, as in sampling.
         Where blocks follow the prompt, the last one is the last `block_size` ids, or starts at a text's gap.
         """
@@ -192,7 +192,7 @@ class Model(nn.Module):
         if not is_absorbing(config):
             raise UserError(f"log_probs predicts masks, so it cannot serve process={config.process}.")
         if isinstance(token_ids, str):
-            gaps = parse_template("log_probs", token_ids, self._encoder, config.mask_id)
+            gaps = parse_template("log_probs", token_ids, self._encoder, config)
             ids = self._row([self.tokenizer.bos_id, *gaps], config.length)
             offset = config.block_offset(1 + gaps.index(config.mask_id))
         else:

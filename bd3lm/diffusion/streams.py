@@ -83,7 +83,7 @@ class NoisedBatch(Inputs):
     Attributes:
         all_targets: those of all streams, joined. `targets` splits them.
         all_target_index: where each of those lies in `tokens.flatten()`. `target_index` splits them.
-        token_fraction: this micro-batch's text tokens over those of the whole optimiser step.
+        token_fraction: this micro-batch's share of the optimiser step: of its text tokens, or its rollouts.
         n_unmasked: how many of the `n_segments` have no token to predict under this noise.
         step: the optimiser steps that the run has taken before this batch.
     """

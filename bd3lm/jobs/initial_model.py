@@ -225,6 +225,8 @@ def initial_model(job: Job, learns: bool, has_prompts: bool) -> InitialModel:
         saved, tokenizer = find(
             checkpoint, None if source.tokenizer == "bpe" else source.tokenizer, target=target
         )
+        if source.name == "pretrained" and BACKBONES[saved.config.backbone].pretrained:
+            explicit = explicit.model_copy(update={"backbone": None})  # That preset suits each of them.
         if saved.config.target is not None:
             explicit = _for_saved_drafter(job, explicit, saved)
         if saved.config.foreign and learns and explicit.length is None:  # As when a causal LM is converted.

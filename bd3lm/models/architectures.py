@@ -11,7 +11,7 @@ import transformers
 
 from bd3lm.errors import UserError, first_line
 
-_ALSO_READ = (
+_KEYS_WITHOUT_DEFAULT = (
     "rope_theta",
     "rope_scaling",
     "partial_rotary_factor",
@@ -66,7 +66,7 @@ def facts_of(raw: dict[str, Any], known_keys_only: bool = False) -> dict[str, An
     """
     if known_keys_only:
         usual = parse({"model_type": raw["model_type"]})
-        known = {*usual.to_dict(), *usual.attribute_map, *_ALSO_READ} - {"architectures"}
+        known = {*usual.to_dict(), *usual.attribute_map, *_KEYS_WITHOUT_DEFAULT} - {"architectures"}
         raw = {key: value for key, value in raw.items() if key in known}
     settings = parse(raw)
     return {
@@ -103,7 +103,7 @@ def parse(raw: dict[str, Any]) -> Any:
         )
     if not lm._supports_attention_backend or lm.config_class.sub_configs:
         raise UserError(
-            f"model=pretrained needs a text model whose tokens meet in attention alone, not {kind}."
+            f"model=pretrained needs a text model whose attention can be replaced, not transformers' {kind}."
         )
     if raw.get("quantization_config") or raw.get("add_cross_attention"):
         raise UserError(f"model=pretrained needs a plain {kind}: not quantized, and without cross-attention.")

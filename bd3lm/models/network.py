@@ -77,7 +77,7 @@ class Network(nn.Module):
         self.config, self.backbone = config, backbone
         self.attn_backend: str = checked("model.attn_backend", attn_backend, Backend)
         self.compiled = self.decodes_only = False
-        if config.router_loss_weight is not None and not backbone.trains_experts:
+        if config.router_loss_weight is not None and not (backbone.has_router_loss or config.base_is_frozen):
             raise UserError("model.router_loss_weight is for training a mixture of experts. Leave it out.")
         if config.self_conditioning and not (
             hasattr(backbone, "self_conditioning")
@@ -156,7 +156,7 @@ class Network(nn.Module):
         mask_rate = batch.mask_rate if self.config.takes_mask_rate else None
         if self.config.self_conditioning and batch.previous is not None:
             inputs["previous"] = batch.previous
-        if self.backbone.trains_experts and batch.is_real is not None:
+        if self.backbone.has_router_loss and batch.is_real is not None:
             inputs["is_real"] = batch.is_real
         # The last layer computes only the positions that are used, unless it is compiled or recorded.
         selects_afterwards = self.compiled or bool(layers)

@@ -17,6 +17,7 @@ from bd3lm.data.statistics import MAX_ALPHABET
 from bd3lm.data.tokenizer import Tokenizer
 from bd3lm.diffusion.objectives.bd3lm import build_objective
 from bd3lm.errors import UserError
+from bd3lm.models.backbones.base import BACKBONES
 from bd3lm.models.config import ModelConfig
 from bd3lm.samplers.constraints import Constraint, grammar_of
 from bd3lm.samplers.filters import TokenFilter
@@ -110,7 +111,7 @@ class RequestBuilder:
             if params.constraint_key:
                 raise UserError(f"{params.constraint_key} cannot be used with a template.")
             key = f"The template {own_template[:30]!r}" if own_template else "sampling.template"
-            template = parse_template(key, gaps, self.encoder, config.mask_id, continues=bool(text))
+            template = parse_template(key, gaps, self.encoder, config, continues=bool(text))
         return self.from_ids(text, prefix, template, is_turn)
 
     def from_ids(self, text: str, prefix: list[int], template: list[int], is_turn: bool) -> Request:
@@ -217,9 +218,12 @@ def _check_text(key: str, text: str) -> None:
 
 
 def parse_template(
-    key: str, template: str, encoder: Encoder, mask_id: int, continues: bool = False
+    key: str, template: str, encoder: Encoder, config: ModelConfig, continues: bool = False
 ) -> list[int]:
-    """Return a template's ids, with MASK in its gaps. It either `continues` a prompt or starts a text."""
+    """Return a template's ids, with MASK in its gaps. It either `continues` a prompt or starts a text.
+
+    For a masked LM it ends with EOS, without which that model would take the last gap for the text's end.
+    """
     _check_text(key, template)
     parts = re.split(r"<gap:([1-9]\d{0,8})>", template)
     texts, gaps = parts[::2], [int(size) for size in parts[1::2]]
@@ -236,9 +240,12 @@ def parse_template(
     spaces_lead = len(encode("a the")) < len(encode("a ")) + len(encode("the", continues=True))
     for text, gap in zip(texts, gaps, strict=False):
         ids += (
-            encode(text.removesuffix(" ") if spaces_lead else text, continues or bool(ids)) + [mask_id] * gap
+            encode(text.removesuffix(" ") if spaces_lead else text, continues or bool(ids))
+            + [config.mask_id] * gap
         )
-    return ids + encode(texts[-1], continues=True)
+    ids += encode(texts[-1], continues=True)
+    closes = config.one_block and BACKBONES[config.backbone].is_masked_lm(config)
+    return ids + [encoder.tokenizer.eos_id] * (closes and ids[-1] != encoder.tokenizer.eos_id)
 
 
 def warn_if_gaps_miss_later_text(requests: abc.Sequence[Request], config: ModelConfig) -> None:

@@ -173,12 +173,17 @@ class ModelRunner(Denoiser):
         self._drafts: list[list[int]] = [[] for _ in nfe]  # Cached after the text, until `commit`.
         self._ends = np.zeros_like(nfe) if config.variable_length_block else None
         self._prepared: dict[object, tuple[DecodeInputs, AttentionMetadata]] = {}  # Most passes reuse one.
-        if network.decodes_only:
-            rows = len(nfe) * rule.tokens_per_pass(config.block_size)
-            arrange_weights(network, rows, rows if rule.causal else len(nfe))
+        rows = len(nfe) * rule.tokens_per_pass(config.block_size)
+        self._usual_rows = rows, rows if rule.causal else len(nfe)
+        self._arrange_weights()
+
+    def _arrange_weights(self) -> None:
+        if self.network.decodes_only:
+            arrange_weights(self.network, *self._usual_rows)
 
     def refresh(self) -> None:
-        """Notice changes that were made to the network while the engine was idle."""
+        """Notice changes that were made to the network while the engine was idle, as by another engine."""
+        self._arrange_weights()
 
     def _to_device(self, values: np.ndarray | list[int] | list[list[int]]) -> Tensor:
         return torch.from_numpy(np.array(values)).to(self.device, non_blocking=True)

@@ -107,7 +107,8 @@ class Sequence:
         if self.stop_reason is None:
             self._check_entropy()
         if self.stop_reason is None and self.n_final == self.request.length:
-            self.stop_reason = "low_entropy" if self.is_degenerate else "length"
+            is_closed = self.request.template and self.request.template[-1] == tokenizer.eos_id
+            self.stop_reason = "low_entropy" if self.is_degenerate else "eos" if is_closed else "length"
 
     def _advance_to_next_mask(self, mask_id: int) -> None:
         while self.n_final < len(self.tokens) and self.tokens[self.n_final] != mask_id:

@@ -19,8 +19,8 @@ from starlette.requests import ClientDisconnect
 
 from bd3lm.samplers.outputs import Sample, TextUpdate
 from bd3lm.serving import protocol
+from bd3lm.serving.groups import GroupBuilder, RequestGroup
 from bd3lm.serving.guard import Guard, error_response
-from bd3lm.serving.orders import Order, Orders
 from bd3lm.serving.protocol import ApiError, Body, ChatBody, CompletionBody
 from bd3lm.serving.scheduler import Event, Frame, Scheduler, Ticket
 
@@ -30,13 +30,15 @@ _HUNG_UP = 499, "The client has hung up."
 class Answer:
     """One request's place with the scheduler. It gives that up when it ends, or when the client hangs up."""
 
-    def __init__(self, request: Request, body: Body, order: Order, scheduler: Scheduler, model: str) -> None:
-        self.body, self.order, self.scheduler = body, order, scheduler
+    def __init__(
+        self, request: Request, body: Body, group: RequestGroup, scheduler: Scheduler, model: str
+    ) -> None:
+        self.body, self.group, self.scheduler = body, group, scheduler
         self.envelope = protocol.envelope(body, model)
         self.samples: dict[int, Sample] = {}
         self._queue: asyncio.Queue[Event] = asyncio.Queue()
         loop = asyncio.get_running_loop()
-        self.ticket = Ticket(order, lambda event: loop.call_soon_threadsafe(self._queue.put_nowait, event))
+        self.ticket = Ticket(group, lambda event: loop.call_soon_threadsafe(self._queue.put_nowait, event))
         scheduler.add(self.ticket)
         self._watcher = asyncio.create_task(self._await_hang_up(request))
 
@@ -48,7 +50,7 @@ class Answer:
 
     async def _events(self) -> AsyncIterator[tuple[int, TextUpdate] | Frame]:
         try:
-            while len(self.samples) < self.order.size:
+            while len(self.samples) < self.group.size:
                 if isinstance(event := await self._queue.get(), ApiError):
                     raise event
                 if not isinstance(event, Frame) and event[1].sample:
@@ -59,10 +61,10 @@ class Answer:
             self._watcher.cancel()
 
     def _echo(self, choice: int) -> str:
-        return self.order.requests[choice // self.order.n].prompt if getattr(self.body, "echo", False) else ""
+        return self.group.requests[choice // self.group.n].prompt if getattr(self.body, "echo", False) else ""
 
     def _usage(self) -> dict[str, int]:
-        prompt = sum(len(request.prefix) for request in self.order.requests)
+        prompt = sum(len(request.prefix) for request in self.group.requests)
         return protocol.usage(prompt, sum(len(sample.token_ids) for sample in self.samples.values()))
 
     async def whole(self) -> dict[str, Any]:
@@ -97,13 +99,13 @@ class Answer:
                 "choices": [protocol.numbered(number, self.body.delta(text, number not in begun), reason)]
             }
             begun.add(number)
-            if update.sample and self.order.watches:
+            if update.sample and self.group.watches:
                 yield start | {"choices": [], "bd3lm": self._speed(number, update.sample)}
         if options and options.include_usage:
             yield start | {"choices": [], "usage": self._usage()}
 
     def _speed(self, choice: int, sample: Sample) -> dict[str, Any]:
-        template = self.order.requests[choice // self.order.n].template
+        template = self.group.requests[choice // self.group.n].template
         tokens = list(template).count(self.scheduler.model.config.mask_id) or len(sample.token_ids)
         seconds = time.perf_counter() - self.ticket.start
         return {"index": choice, "tokens": tokens, "passes": sample.nfe, "seconds": seconds}
@@ -135,10 +137,10 @@ def _page() -> tuple[str, dict[str, str]]:
     return html, {"Content-Security-Policy": "; ".join(rules)}
 
 
-def build_app(orders: Orders, scheduler: Scheduler, key: str | None) -> Guard:
+def build_app(builder: GroupBuilder, scheduler: Scheduler, key: str | None) -> Guard:
     app = FastAPI(openapi_url=None)  # Its pages of documentation would fetch scripts from elsewhere.
-    card = {"id": orders.name, "object": "model", "created": int(time.time()), "owned_by": "bd3lm"}
-    card["bd3lm"], (html, page_headers) = orders.description(), _page()
+    card = {"id": builder.name, "object": "model", "created": int(time.time()), "owned_by": "bd3lm"}
+    card["bd3lm"], (html, page_headers) = builder.description(), _page()
 
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:
@@ -153,9 +155,9 @@ def build_app(orders: Orders, scheduler: Scheduler, key: str | None) -> Guard:
         return error_response(ApiError(500, "The server failed. See its log."))
 
     async def answer(request: Request, kind: type[Body]) -> Response:
-        body = kind.parse(await _read(request, orders.limits.max_body_bytes))
-        order = await run_in_threadpool(orders.of, body)  # Tokenizing and a grammar may take a while.
-        reply = Answer(request, body, order, scheduler, orders.name)
+        body = kind.parse(await _read(request, builder.limits.max_body_bytes))
+        group = await run_in_threadpool(builder.build, body)  # Tokenizing and a grammar may take a while.
+        reply = Answer(request, body, group, scheduler, builder.name)
         if body.stream:
             return StreamingResponse(
                 reply.stream(), media_type="text/event-stream", headers={"Cache-Control": "no-store"}
@@ -176,7 +178,7 @@ def build_app(orders: Orders, scheduler: Scheduler, key: str | None) -> Guard:
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        orders.check_name(name)
+        builder.check_name(name)
         return JSONResponse(card)
 
     @app.get("/health")

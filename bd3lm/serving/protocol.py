@@ -1,11 +1,14 @@
 """The bodies of requests, answers and errors, as OpenAI's specification has them."""
 
+import re
 import secrets
 import time
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from bd3lm.errors import UserError
 
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Positive = Annotated[int, Field(ge=1)]
@@ -23,7 +26,9 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "store": (False,),
+    "echo": (False,),
 }
+_TYPE_NAME = re.compile(r"\[|\b(str|int|bool)$")
 _NO_EFFECT = {"user", "metadata", "safety_identifier", "service_tier", "parallel_tool_calls", "prediction"}
 _NO_EFFECT |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 
@@ -32,6 +37,14 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self.message, self.param, self.code = status, message, param, code
+
+    @classmethod
+    def of(cls, error: UserError) -> Self:
+        """Return the 400 for one of the sampler's errors, in which its keys have a request's names."""
+        message = str(error).replace("sampling.json_schema", "response_format")
+        return cls(
+            400, re.sub(r"\bsampling(\.(?=\w)|(?==))", lambda key: "" if key[1] else "reveal", message)[:1000]
+        )
 
     def body(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
@@ -94,9 +107,11 @@ class Body(_Strict):
         try:
             body = cls.model_validate_json(raw)
         except ValidationError as error:
-            problem = max(error.errors(), key=lambda each: len(each["loc"]))
-            param = str(problem["loc"][0])[:100] if problem["loc"] else None
-            raise ApiError(400, f"{param or 'The body'}: {problem['msg']}.", param) from None
+            # Where several types are allowed, each has its complaint. The one that got furthest is meant.
+            problem = max(error.errors(), key=lambda each: (len(each["loc"]), "_type" not in each["type"]))
+            path = [str(part)[:100] for part in problem["loc"] if not _TYPE_NAME.search(str(part))]
+            message = f"{'.'.join(path) or 'The body'}: {problem['msg']}."
+            raise ApiError(400, message, path[0] if path else None) from None
         given = (body.model_extra or {}) | ({} if body.logprobs is False else {"logprobs": body.logprobs})
         for name, value in given.items():
             if value is not None and name not in _NO_EFFECT and value not in _NEUTRAL.get(name, ()):
@@ -150,15 +165,10 @@ class ChatBody(Body):
     max_completion_tokens: Positive | None = None
 
     def conversation(self) -> list[dict[str, Any]]:
-        for name in (
-            name for message in self.messages for name, value in (message.model_extra or {}).items() if value
-        ):
-            raise ApiError(
-                400,
-                f"This server cannot honour a message's {name[:100]}.",
-                "messages",
-                "unsupported_parameter",
-            )
+        extras = (each for message in self.messages for each in (message.model_extra or {}).items())
+        if name := next((name for name, value in extras if value), None):
+            text = f"This server cannot honour a message's {name[:100]}."
+            raise ApiError(400, text, "messages", "unsupported_parameter")
         return [
             each.model_dump(include={"role", "content", "name"}, exclude_none=True) for each in self.messages
         ]

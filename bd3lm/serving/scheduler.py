@@ -1,4 +1,4 @@
-"""The server's loop around `Engine.step`. Other threads hand it orders, and it tells them what is written."""
+"""The server's loop around `Engine.step`. Other threads hand it tickets, and hear what is written."""
 
 import logging
 import queue
@@ -15,8 +15,8 @@ from bd3lm.samplers.engine import Engine
 from bd3lm.samplers.outputs import TextUpdate
 from bd3lm.samplers.params import EngineSettings
 from bd3lm.samplers.sequence import Sequence
+from bd3lm.serving.groups import RequestGroup
 from bd3lm.serving.metrics import Metrics
-from bd3lm.serving.orders import Order
 from bd3lm.serving.protocol import ApiError
 
 log = logging.getLogger(__name__)
@@ -36,18 +36,19 @@ Event = tuple[int, TextUpdate] | Frame | ApiError
 
 @dataclass(eq=False)
 class Ticket:
-    """An order under way. `tell` gets each choice's updates, the frames that it watches, or one error."""
+    """A group under way. `notify` gets each choice's updates, the frames that it watches, or one error."""
 
-    order: Order
-    tell: Callable[[Event], object]
+    group: RequestGroup
+    notify: Callable[[Event], object]
     arrival: float = field(default_factory=time.perf_counter)
     start: float = 0.0
     has_text: bool = False
     is_over: bool = False
 
     @property
-    def rule(self) -> str:
-        return repr(self.order.settings)
+    def engine_key(self) -> str:
+        """Tickets with the same key share a batch."""
+        return repr(self.group.settings)
 
 
 @dataclass
@@ -58,7 +59,7 @@ class _Choice:
 
 
 @dataclass
-class _Lane:
+class _Batch:
     engine: Engine
     choices: dict[int, _Choice] = field(default_factory=dict)
 
@@ -68,7 +69,7 @@ class Scheduler:
 
     def __init__(self, model: Model, default: EngineSettings, max_queue: int, metrics: Metrics) -> None:
         self.model, self.metrics, self._default = model, metrics, repr(default)
-        self._lanes = {self._default: _Lane(Engine(model, default))}
+        self._batches = {self._default: _Batch(Engine(model, default))}
         self._room = default.batch_size + max_queue
         self._inbox: queue.SimpleQueue[Ticket | None] = queue.SimpleQueue()
         self._tickets: set[Ticket] = set()
@@ -76,15 +77,20 @@ class Scheduler:
 
     @property
     def engine(self) -> Engine:
-        return self._lanes[self._default].engine
+        return self._batches[self._default].engine
 
     def add(self, ticket: Ticket) -> None:
+        if ticket.group.size > self._room:
+            raise ApiError(400, f"This server has room for at most {self._room} choices.", "n")
         with self._lock:
             if self._stops:
                 raise ApiError(503, "The server is shutting down.")
-            if sum(each.order.size for each in self._tickets) + ticket.order.size > self._room:
+            if sum(each.group.size for each in self._tickets) + ticket.group.size > self._room:
                 raise ApiError(503, "The queue is full. Try again later.", code="queue_full")
-            if len({self._default, ticket.rule, *(each.rule for each in self._tickets)}) > MAX_RULES:
+            if (
+                len({self._default, ticket.engine_key, *(each.engine_key for each in self._tickets)})
+                > MAX_RULES
+            ):
                 raise ApiError(
                     503, f"{MAX_RULES} rules or thresholds are in use. Try again later.", code="queue_full"
                 )
@@ -104,11 +110,11 @@ class Scheduler:
     def run(self) -> None:
         try:
             while not self._stops:
-                self._take_orders()
-                for rule, lane in list(self._lanes.items()):
-                    self._step(lane)
-                    if not lane.choices and rule != self._default:
-                        del self._lanes[rule]
+                self._take_tickets()
+                for key, batch in list(self._batches.items()):
+                    self._step(batch)
+                    if not batch.choices and key != self._default:
+                        del self._batches[key]
                 self._count()
         finally:
             with self._lock:
@@ -116,71 +122,71 @@ class Scheduler:
             for ticket in left:
                 self._fail(ticket, ApiError(503, "The server is shutting down."))
 
-    def _take_orders(self) -> None:
+    def _take_tickets(self) -> None:
         """Take all that have come. With nothing to do, wait for one."""
-        is_idle = not any(lane.choices for lane in self._lanes.values())
-        while is_idle or not self._inbox.empty():
-            ticket, is_idle = self._inbox.get(), False
+        waits = not any(batch.choices for batch in self._batches.values())
+        while waits or not self._inbox.empty():
+            ticket, waits = self._inbox.get(), False
             if ticket is None or ticket.is_over:
                 continue
-            order = ticket.order
+            group = ticket.group
             try:
-                lane = self._lanes.get(ticket.rule) or _Lane(Engine(self.model, order.settings))
-            except UserError as error:
-                self._fail(ticket, ApiError(400, str(error)))
+                batch = self._batches.get(ticket.engine_key) or _Batch(Engine(self.model, group.settings))
+            except Exception as error:  # Such as a lack of memory for one more cache.
+                self._fail(
+                    ticket, ApiError.of(error) if isinstance(error, UserError) else _model_failed(error)
+                )
                 continue
-            self._lanes[ticket.rule], ticket.start = lane, time.perf_counter()
-            self.metrics.prompt_tokens.inc(sum(len(request.prefix) for request in order.requests))
-            for number in range(order.size):
-                index = lane.engine.submit(order.requests[number // order.n], order.seed, number)
-                lane.choices[index] = _Choice(ticket, number)
+            self._batches[ticket.engine_key], ticket.start = batch, time.perf_counter()
+            self.metrics.prompt_tokens.inc(sum(len(request.prefix) for request in group.requests))
+            for number in range(group.size):
+                index = batch.engine.submit(group.requests[number // group.n], group.seed, number)
+                batch.choices[index] = _Choice(ticket, number)
 
-    def _step(self, lane: _Lane) -> None:
-        for index in [index for index, choice in lane.choices.items() if choice.ticket.is_over]:
-            lane.engine.abort(index)
-            del lane.choices[index]
-        if not lane.choices:
+    def _step(self, batch: _Batch) -> None:
+        for index in [index for index, choice in batch.choices.items() if choice.ticket.is_over]:
+            batch.engine.abort(index)
+            del batch.choices[index]
+        if not batch.choices:
             return
         try:
-            updates = lane.engine.step(lambda block: self._show(lane, block))
+            updates = batch.engine.step(lambda block: self._show(batch, block))
         except RequestFailed as error:
-            self._fail(lane.choices[error.request_id].ticket, ApiError(400, str(error)))
+            self._fail(batch.choices[error.request_id].ticket, ApiError.of(error))
         except Exception as error:  # Such as a lack of memory. The server goes on with those that wait.
-            log.error("A batch has failed.", exc_info=error)
-            failed = [each.index for each in lane.engine.running if each.index in lane.choices]
-            for index in failed or lane.choices:
-                self._fail(
-                    lane.choices[index].ticket, ApiError(500, "The model failed. See the server's log.")
-                )
+            answer = _model_failed(error)
+            failed = [each.index for each in batch.engine.running if each.index in batch.choices]
+            for index in failed or batch.choices:
+                self._fail(batch.choices[index].ticket, answer)
         else:
             for update in updates:
-                self._deliver(lane, update)
+                self._deliver(batch, update)
 
-    def _deliver(self, lane: _Lane, update: TextUpdate) -> None:
-        choice = lane.choices[update.index]
+    def _deliver(self, batch: _Batch, update: TextUpdate) -> None:
+        choice = batch.choices[update.index]
         ticket = choice.ticket
         if not ticket.has_text:
             ticket.has_text = True
             self.metrics.first_token.observe(time.perf_counter() - ticket.arrival)
         if update.sample:
-            del lane.choices[update.index]
+            del batch.choices[update.index]
             self.metrics.completion_tokens.inc(len(update.sample.token_ids))
             self.metrics.passes.inc(update.sample.nfe)
-        if update.sample or ticket.order.streams:
-            ticket.tell((choice.number, update))
+        if update.sample or ticket.group.streams:
+            ticket.notify((choice.number, update))
 
     def _fail(self, ticket: Ticket, error: ApiError) -> None:
         if not ticket.is_over:
             self.withdraw(ticket)
-            ticket.tell(error)
+            ticket.notify(error)
 
-    def _show(self, lane: _Lane, block: Block) -> None:
+    def _show(self, batch: _Batch, block: Block) -> None:
         for row, sequence in enumerate(block.sequences):
-            choice = lane.choices[sequence.index]
-            if choice.ticket.order.watches and (
+            choice = batch.choices[sequence.index]
+            if choice.ticket.group.watches and (
                 pieces := self._changes(choice, sequence, block.tokens[row].tolist())
             ):
-                choice.ticket.tell(Frame(choice.number, pieces))
+                choice.ticket.notify(Frame(choice.number, pieces))
 
     def _changes(self, choice: _Choice, sequence: Sequence, block: list[int]) -> dict[int, Any]:
         """Spell the tokens that differ from those last shown. A character is shown with its last byte."""
@@ -200,6 +206,11 @@ class Scheduler:
         return pieces
 
     def _count(self) -> None:
-        waiting = sum(len(lane.engine.waiting) for lane in self._lanes.values())
+        waiting = sum(len(batch.engine.waiting) for batch in self._batches.values())
         self.metrics.waiting.set(waiting)
-        self.metrics.running.set(sum(len(lane.choices) for lane in self._lanes.values()) - waiting)
+        self.metrics.running.set(sum(len(batch.choices) for batch in self._batches.values()) - waiting)
+
+
+def _model_failed(error: Exception) -> ApiError:
+    log.error("The model has failed.", exc_info=error)
+    return ApiError(500, "The model failed. See the server's log.")

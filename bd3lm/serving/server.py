@@ -11,8 +11,8 @@ from bd3lm.errors import UserError
 from bd3lm.model import Model
 from bd3lm.samplers.params import SamplerSettings
 from bd3lm.serving.app import build_app
+from bd3lm.serving.groups import GroupBuilder
 from bd3lm.serving.metrics import Metrics
-from bd3lm.serving.orders import Orders
 from bd3lm.serving.scheduler import Scheduler
 from bd3lm.serving.settings import ServeSettings
 
@@ -25,9 +25,8 @@ def listen(settings: ServeSettings) -> socket.socket:
         raise UserError(
             f"Cannot listen on serve.host={settings.host} serve.port={settings.port}: {error}"
         ) from error
-    listener.setsockopt(
-        socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
-    )  # Or small chunks would wait for each other.
+    # Without this, small chunks would wait for each other.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
@@ -41,9 +40,9 @@ def serving(
     model: Model, sampling: SamplerSettings, settings: ServeSettings, name: str, listener: socket.socket
 ) -> Iterator[Scheduler]:
     """Answer on `listener` while this lasts. The caller runs the scheduler."""
-    orders = Orders(model, sampling, settings, name)
-    scheduler = Scheduler(model, orders.default, settings.max_queue, Metrics())
-    app = build_app(orders, scheduler, settings.api_key())
+    builder = GroupBuilder(model, sampling, settings, name)
+    scheduler = Scheduler(model, builder.default, settings.max_queue, Metrics())
+    app = build_app(builder, scheduler, settings.api_key())
     # An access log would print what strangers send.
     config = uvicorn.Config(
         app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=2

@@ -107,7 +107,7 @@ def test_it_fine_tunes_scores_and_samples_from_the_command_line(run, rank):
     before = run("before", "mode=eval", *start)
     quick = "trainer.max_steps=4", "optim.lr=0.01", "lr_scheduler.warmup_steps=0", f"model.lora.rank={rank}"
     asked = "sampling.prompt=w21", "sampling.max_new_tokens=6"
-    run("run", *start, *quick, "then=[eval,sample]", *asked)
+    run("run", "model=pretrained", *start, *quick, "then=[eval,sample]", *asked)
     assert metrics("run/eval")["ar_nll"] < before["ar_nll"] and not before["upper_bounds"]
     assert metrics("run/sample")["sampler"] == "renoising" and lines("run/sample/samples.jsonl")
     saved, live = (bd3lm.load(name) for name in ("run/model", "run/checkpoints/last.ckpt"))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import bd3lm
 from bd3lm.checkpoints.exports.modeling_block_diffusion import BlockDiffusionModel
@@ -15,6 +16,7 @@ from bd3lm.samplers.engine import seed_or_random
 from tests.checkpoints.test_families import OPEN
 from tests.data.reading import write
 from tests.helpers import joint_model, make_model, save_transformer, spy, toy
+from tests.serving.running import byte_model
 
 NOISY = {"noise": "loglinear", "time_conditioning": True}
 
@@ -98,21 +100,17 @@ def test_it_gives_our_logits_and_our_text_and_loads_back(export, name):
         for temperature, top_p in ((0, 1.0), (0.8, 0.9)):
             wanted = our_rows(model, prompts, count, temperature=temperature, p_nucleus=top_p)
             options = {"do_sample": temperature > 0, "temperature": temperature or 1.0, "top_p": top_p}
-            rows = theirs.generate(
-                torch.tensor(prompts),
-                max_new_tokens=count,
-                confidence_threshold=0.4,
-                eos_token_id=[],
-                **options,
-            )
+            options["confidence_threshold"] = 0.4 if model.process.absorbing else None
+            rows = theirs.generate(torch.tensor(prompts), max_new_tokens=count, eos_token_id=[], **options)
             assert rows.tolist() == wanted
 
     (folder / "modeling_block_diffusion.py").write_text("raise SystemExit")
     again = bd3lm.load(folder)
     assert again(ids, **rate).equal(bd3lm.load("out-model")(ids, **rate))
-    assert (
-        again.config == bd3lm.load("out-model").config
-        and again.tokenizer.adds_bos == model.tokenizer.adds_bos
+    assert again.config == bd3lm.load("out-model").config
+    assert (again.tokenizer.adds_bos, again.tokenizer.pad_id) == (
+        model.tokenizer.adds_bos,
+        model.tokenizer.pad_id,
     )
 
 
@@ -149,6 +147,20 @@ def test_it_uses_its_cache_and_pads_and_refuses_as_transformers_users_expect(exp
         theirs.generate(ids, max_new_tokens=14)
     with pytest.raises(TypeError, match="num_beams"):
         theirs.generate(ids, num_beams=2)
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        theirs.generate(ids, max_new_tokens=4, confidence_threshold=90)
+    with pytest.raises(ValueError, match="cannot hold MASK"):
+        theirs.generate(torch.tensor([[9, theirs.config.mask_token_id]]), max_new_tokens=4)
+
+
+def test_its_tokenizer_pads_a_batch_and_adds_no_second_bos_to_a_conversation(export):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        export(byte_model(chat=True)), trust_remote_code=False
+    )
+    asked = {"conversation": [{"role": "user", "content": "Hi"}], "add_generation_prompt": True}
+    text = tokenizer.apply_chat_template(**asked, tokenize=False)
+    assert tokenizer(text)["input_ids"] == tokenizer.apply_chat_template(**asked)["input_ids"]
+    assert tokenizer(["a", "abc"], padding=True)["attention_mask"] == [[0, 0, 1], [1, 1, 1]]
 
 
 def test_bfloat16_keeps_the_routers_bias_and_runs(export):

@@ -87,7 +87,7 @@ def test_cached_sampling_agrees_with_log_probs_for_prompts_of_any_length(monkeyp
     for changes in ({"batch_size": 1}, {"batch_size": 3}, {"kv_cache": False}, {"cuda_graph": True}):
         if "cuda_graph" in changes:
             graph_stand_in.install(monkeypatch)
-            changes = {} if model.backbone.trains_experts else changes  # They have graphs in bfloat16 only.
+            changes = {} if model.backbone.has_router_loss else changes  # They have graphs in bfloat16 only.
         samples = bd3lm.BD3LMSampler(**settings | changes).generate(model, prompts=PROMPTS)
         assert [sample.token_ids for sample in samples] == wanted
 

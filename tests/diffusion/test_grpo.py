@@ -119,6 +119,12 @@ def test_replayed_log_probabilities_are_those_that_the_sampler_drew_with(monkeyp
     assert "eos" in {row.stop_reason for row in rows}
 
 
+def test_a_backbones_own_loss_is_averaged_over_the_rollouts_whatever_their_length():
+    model = two_blocks()
+    rollouts = [next(paths(model))[0]] * 2
+    assert GRPO(config=model.config).replay(rollouts, np.zeros(2), [], total=8).token_fraction == 1 / 4
+
+
 def test_a_ratio_past_the_clip_gives_no_gradient_and_the_kl_term_pulls_back():
     model = two_blocks()
     rollout = next(paths(model))[0]

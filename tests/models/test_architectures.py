@@ -94,6 +94,7 @@ def test_speculation_keeps_the_text_past_the_window(family, one_pass):
         ("gemma", {"head_dim": 8}),
         ("gemma2", {"head_dim": 8, "sliding_window": 3, "attn_logit_softcapping": None}),
         ("starcoder2", {"sliding_window": 3}),
+        ("gpt_neox", {}),
     ],
 )
 def test_families_that_no_code_names_convert_too(kind, settings):
@@ -109,7 +110,7 @@ def test_families_that_no_code_names_convert_too(kind, settings):
         ("gemma3_text", {"head_dim": 8, "use_bidirectional_attention": True}, "other logits"),
         ("gpt_oss", {"head_dim": 8, "num_local_experts": 4}, "cannot run this gpt_oss"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "type conv"),
-        ("bloom", {}, "attention alone"),
+        ("bloom", {}, "attention can be replaced"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
     ],
 )
@@ -172,8 +173,11 @@ def test_real_encoders_give_transformers_log_probs_at_their_masks(name):
     found = model.log_probs(ids)
     close(found, masked_log_probs(original, ids, tokenizer.mask_token_id))
     assert tokenizer.decode(found[0].argmax()).strip().lower() == "paris"
-    filler = bd3lm.BD3LMSampler(template="The capital of France is<gap:1>, on the Seine.", temperature=0)
-    assert "is paris" in filler.generate(model)[0].text.lower()
+    ids = tokenizer(f"The capital of France is {tokenizer.mask_token}.")["input_ids"]
+    template = "The capital of France is <gap:1>."
+    close(model.log_probs(template), masked_log_probs(original, ids, tokenizer.mask_token_id))
+    (filled,) = bd3lm.BD3LMSampler(template=template, temperature=0).generate(model)
+    assert filled.text.lower() == "the capital of france is paris."
 
 
 @pytest.mark.parametrize("family", ENCODERS)

@@ -171,6 +171,8 @@ def test_a_template_is_filled_in_and_its_frames_end_as_its_text(served):
             }.items()
         ),
         ({"prompt": "a" * 127}, 400, "prompt"),
+        ({"prompt": "a" * 100, "max_tokens": 28}, 400, "prompt"),
+        ({"template": "<gap:127>"}, 400, "prompt"),
         ({"prompt": ["a"] * 9, "n": 2}, 400, "n"),
         ({"template": "<gap:999999999>"}, 400, "template"),
         ({"prompt": [999]}, 400, None),
@@ -192,6 +194,26 @@ def test_what_cannot_be_honoured_is_refused_in_openais_form(served, body, status
     assert error.keys() == {"message", "type", "param", "code"}
 
 
+def test_an_answer_ends_with_the_last_block_that_fits():
+    with running(byte_model(grid="prompt"), {"var_length": False}, max_prompt_tokens=122) as server:
+        assert server.complete(prompt="a" * 121).json()["usage"]["completion_tokens"] == 4
+        assert "room for 4, not 5" in server.complete(prompt="a" * 121, max_tokens=5).text
+        assert "at most 122" in server.complete(prompt="a" * 122).text
+
+
+def test_errors_name_the_requests_own_fields(served):
+    server, _ = served
+    assert "stop: List should have at most 4" in server.complete(stop=list("abcde")).text
+    assert (
+        "sampling"
+        not in server.complete(template="no gap").text
+        + server.complete(response_format={"type": "json_object"}, reveal="confidence").text
+    )
+    image = {"role": "user", "content": [{"type": "image_url"}]}
+    with pytest.raises(openai.BadRequestError, match=r"messages\.0\.content\.0\.type"):
+        server.client.chat.completions.create(model="toy", messages=[image])
+
+
 def test_neutral_values_pass_and_broken_bodies_do_not(served):
     server, _ = served
     assert (
@@ -211,12 +233,10 @@ def test_neutral_values_pass_and_broken_bodies_do_not(served):
         assert server.call("POST", "/v1/completions", content=raw).status_code == 400
     assert server.call("POST", "/v1/completions", content=iter([b" " * 10**5] * 11)).status_code == 413
     assert server.call("GET", "/docs").json()["error"]["message"] == "Not Found."
-    for message in (
-        {"role": "user", "content": [{"type": "image_url"}]},
-        {"role": "assistant", "content": "", "tool_calls": [{}]},
-    ):
-        with pytest.raises(openai.BadRequestError):
-            server.client.chat.completions.create(model="toy", messages=[message])
+    with pytest.raises(openai.BadRequestError, match="tool_calls"):
+        server.client.chat.completions.create(
+            model="toy", messages=[{"role": "assistant", "content": "", "tool_calls": [{}]}]
+        )
 
 
 def test_the_harness_gets_the_same_answers_through_the_server(served):

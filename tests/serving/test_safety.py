@@ -74,7 +74,7 @@ def test_the_command_refuses_another_host_without_a_key_and_a_port_in_use(refuse
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_gives_503_until_a_client_hangs_up(held, stream):
     with running(byte_model(), {"batch_size": 1}, max_queue=1) as server:
-        body = json.dumps({"prompt": "a", "n": 2, "max_tokens": 1000, "stream": stream})
+        body = json.dumps({"prompt": "a", "n": 2, "max_tokens": 100, "stream": stream})
         with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as client:
             head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
             client.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
@@ -83,6 +83,7 @@ def test_a_full_queue_gives_503_until_a_client_hangs_up(held, stream):
             assert (full.status_code, full.headers["retry-after"]) == (503, "1")
         server.wait_for("bd3lm_waiting_choices", 0)
         held.clear()
+        assert server.complete(n=3).status_code == 400
         assert server.complete(n=2, max_tokens=3).status_code == 200
         assert server.metric("bd3lm_completion_tokens_total") == 6
 
@@ -103,11 +104,13 @@ def test_a_request_that_fails_in_the_batch_leaves_the_others_their_text(held):
         assert good.json()["choices"] == server.complete(seed=1).json()["choices"]
 
 
-def test_the_server_outlives_a_failing_model():
+def test_the_server_outlives_a_failing_model(monkeypatch):
     with running(model := byte_model()) as server:
         wanted = server.complete(seed=1).json()["choices"]
         with model.backbone.register_forward_hook(lambda *_: 1 / 0):
             assert server.complete().status_code == 500
+        monkeypatch.setattr(Engine, "_build_denoiser", lambda _: 1 / 0)
+        assert server.complete(reveal="confidence").status_code == 500
         assert server.complete(seed=1).json()["choices"] == wanted
 
 

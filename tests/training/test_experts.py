@@ -86,6 +86,14 @@ def test_the_load_is_logged_and_the_loss_evens_it(run, refused, corpus):
     assert "mixture of experts" in refused(*toy(corpus), "model.router_loss_weight=0.1")
 
 
+def test_a_model_that_has_a_router_loss_weight_can_get_a_drafter(run, corpus):
+    options = training(corpus)
+    run("run", *options, "algo=ar", "model.router_loss_weight=0.1")
+    options = [each for each in options if "name_or_path" not in each]
+    figures = run("drafter", *options, "checkpoint=run", "model.lora.rank=2", "model.lora.noisy_only=true")
+    assert "train_router_loss" not in figures and bd3lm.load("drafter").config.drafter
+
+
 def test_muon_treats_each_expert_as_a_matrix():
     stack = torch.nn.Parameter(torch.randn(3, 16, 8))
     stack.grad = torch.randn(3, 16, 8)

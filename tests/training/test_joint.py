@@ -142,7 +142,7 @@ def test_what_cannot_have_a_drafter_or_be_joint_is_refused(refused, corpus):
         ((*toy(corpus), "model.lora.noisy_only=true"), "noisy_only applies to pretrained"),
         ((*toy(corpus), "algo=joint", "block_size=32"), "below model.length=32"),
         ((*toy(corpus), "algo=joint", "algo.diffusion_weight=-1"), "algo.diffusion_weight=-1"),
-        (("algo.diffusion_weight=1",), "belongs to algo=joint"),
+        (("algo.diffusion_weight=1",), "belongs to algo=diffusion_gemma or algo=joint"),
         ((*pretrained, "algo=bd3lm"), "trained with algo=joint"),
         ((*pretrained, "model.dropout=0.1"), "model.dropout=0"),
         (("checkpoint=blocks", "model.lora.noisy_only=true"), "needs an autoregressive model"),

@@ -37,7 +37,7 @@ class DiffusionGemma(Family):
         known = lm.architectures().transformers.CONFIG_MAPPING
         if "diffusion_gemma" not in known:
             raise UserError("DiffusionGemma needs a newer transformers: pip install -U transformers.")
-        self.require(quantization_config=(None,))
+        self.require_values(quantization_config=(None,))
         text = known["diffusion_gemma_text"].from_dict(dict(self.record["text_config"]))
         if text.use_bidirectional_attention == "all":
             raise UserError(

@@ -57,7 +57,7 @@ class Family:
     def serves(cls, record: Mapping[str, Any]) -> bool:
         return str(record.get("model_type")) in cls.architectures
 
-    def require(self, **published: tuple[Any, ...]) -> None:
+    def require_values(self, **published: tuple[Any, ...]) -> None:
         """Refuse a setting that has none of these values. With it their code would compute something else."""
         for key, values in published.items():
             if (value := self.record.get(key)) not in values:
@@ -134,9 +134,9 @@ class Family:
         except (KeyError, TypeError) as error:
             raise UserError(f"{folder / 'config.json'} lacks or garbles the setting {error}.") from error
         has_masks = self.conventions.get("process", "masked") == "masked"
-        if (mask_id := self.mask_id(tokenizer)) is None or mask_id >= size_of_table + (
-            bool(own) or not has_masks
-        ):
+        # MASK may be a new last id in our own exports, and in a model that is never shown one.
+        last_id = size_of_table if own or not has_masks else size_of_table - 1
+        if (mask_id := self.mask_id(tokenizer)) is None or mask_id > last_id:
             raise UserError(
                 f"{name} has no MASK token among its embeddings. Set mask_token_id in its config.json."
             )

@@ -25,8 +25,10 @@ class LLaDA(Family):
 
     def transformer(self) -> dict[str, Any]:
         record = self.record
-        self.require(block_type=("llama",), activation_type=("silu",), layer_norm_type=("rms",), rope=(True,))
-        self.require(**dict.fromkeys(_OFF, (None, False)))
+        self.require_values(
+            block_type=("llama",), activation_type=("silu",), layer_norm_type=("rms",), rope=(True,)
+        )
+        self.require_values(**dict.fromkeys(_OFF, (None, False)))
         return {
             "model_type": "llama",
             "vocab_size": record.get("embedding_size") or record["vocab_size"],

@@ -48,7 +48,7 @@ class LLaDA2(Family):
                 f"{self.source} is LLaDA2.2, which inserts and deletes tokens, and limits the experts of a "
                 "block. Only LLaDA2.0 and 2.1 load."
             )
-        self.require(use_bias=(False,), score_function=(None, "sigmoid"), norm_head=(None, False))
+        self.require_values(use_bias=(False,), score_function=(None, "sigmoid"), norm_head=(None, False))
         return (
             _DEFAULTS
             | super().transformer()

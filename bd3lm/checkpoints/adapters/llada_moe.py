@@ -20,11 +20,11 @@ class LLaDAMoE(Family):
 
     def transformer(self) -> dict[str, Any]:
         record, off = self.record, (None, False)
-        self.require(qk_layernorm=(True,), moe_router_score_function=(None, "softmax"), clip_qkv=off)
-        self.require(
+        self.require_values(qk_layernorm=(True,), moe_router_score_function=(None, "softmax"), clip_qkv=off)
+        self.require_values(
             moe_router_enable_expert_bias=off, shared_expert_intermediate_size=off, norm_topk_prob=off
         )
-        self.require(partial_rotary_factor=(1,), routed_scaling_factor=(None, 1))
+        self.require_values(partial_rotary_factor=(1,), routed_scaling_factor=(None, 1))
         return (
             {"router_aux_loss_coef": 0.01, "rms_norm_eps": 1e-5}
             | super().transformer()

@@ -25,11 +25,12 @@ from bd3lm.models.weights import LazyTensors
 NETWORK, MASK, HEAD = "backbone.lm.", "backbone.mask_embedding", "lm_head.weight"
 # Buffers that older files hold, an encoder's heads for other tasks, and Gemma 3's parts for images.
 _UNUSED = re.compile(
-    r"(\.attn\.bias|\.masked_bias|rotary_emb\.inv_freq|embeddings\.position_ids)$"
+    r"(\.attn\.bias|\.attention\.bias|\.masked_bias|rotary_emb\.inv_freq|embeddings\.position_ids)$"
     r"|(^|\.)(pooler|seq_relationship|vision_tower|multi_modal_projector)\."
 )
-# Names in files, which transformers changes as it loads them: those of BERT, Gemma 3 and Mixtral.
+# Names in files, which transformers changes as it loads them: BERT's, Gemma 3's, Mixtral's and Pythia's.
 _RENAMED = {
+    r"^embed_out\.": "lm_head.",
     r"LayerNorm\.gamma$": "LayerNorm.weight",
     r"LayerNorm\.beta$": "LayerNorm.bias",
     r"^language_model\.": "",

@@ -27,7 +27,10 @@ def describe(
     check_version(own, EXPORT_VERSION, folder)
     settings, files = migrations.upgrade_export(own, files)
     del settings["format_version"]
-    # The export's tokenizer adds BOS by itself, and the model's own may not.
+    # The export's tokenizer adds BOS and pads, and the model's own may not.
     original = json.loads(files["tokenizer.json"]) | {"post_processor": settings.pop("post_processor", None)}
-    tokenizer = Tokenizer({**files, "tokenizer.json": json.dumps(original)})
+    options = json.loads(files["tokenizer_config.json"]) | {"pad_token": settings.pop("pad_token", None)}
+    tokenizer = Tokenizer(
+        {**files, "tokenizer.json": json.dumps(original), "tokenizer_config.json": json.dumps(options)}
+    )
     return Checkpoint(folder, parse_config(settings, folder), tokenizer, read)

@@ -62,9 +62,8 @@ class Pass:
 
 
 def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, this_pass: Pass, **options: Any) -> Any:
-    return this_pass.attend(
-        module.layer_idx, q, k, v, options.get("scaling"), options.get("sliding_window")
-    ), None
+    scale, window = options.get("scaling"), options.get("sliding_window")
+    return this_pass.attend(module.layer_idx, q, k, v, scale, window), None
 
 
 transformers.AttentionInterface.register("block_diffusion", _attend)
@@ -184,9 +183,8 @@ class Converted(nn.Module):
         positions = (this_pass.positions + self.first_position).expand(tokens.shape)
         unused = x.new_zeros(1, 1, 1, 1)  # Given a 4D mask, transformers builds none.
         options = {"use_cache": False, "logits_to_keep": keep, "this_pass": this_pass}
-        return self.lm(inputs_embeds=x, position_ids=positions, attention_mask=unused, **options).logits[
-            :, -keep:
-        ]
+        output = self.lm(inputs_embeds=x, position_ids=positions, attention_mask=unused, **options)
+        return output.logits[:, -keep:]
 
 
 class BlockDiffusionModel(transformers.PreTrainedModel):
@@ -210,19 +208,15 @@ class BlockDiffusionModel(transformers.PreTrainedModel):
         previous: Tensor | None = None,
         keep: int = 0,
     ) -> Tensor:
-        """Return the last `keep` tokens' logits, or all. Without a `rate` they are clean, and cached."""
-        c, positions, noisy = (
-            self.spec,
-            torch.arange(start, start + len(blocks), device=self.device),
-            rate is not None,
-        )
+        """Return the last `keep` tokens' logits, or all for 0. Without a `rate` they are clean and cached."""
+        c, noisy = self.spec, rate is not None
+        positions = torch.arange(start, start + len(blocks), device=self.device)
         blocks = positions if c.clean_causal and not noisy else blocks
         this_pass = Pass(positions, blocks, cache, noisy, c.backbone == "diffusion_gemma")
         rate = torch.as_tensor(rate if noisy else 0.0, device=self.device).float()
         logits = self.backbone(tokens, this_pass, rate, previous, keep).float()
-        logits = F.pad(logits, (0, c.vocab_size - logits.shape[-1])).index_fill(
-            -1, blocks.new_tensor(c.mask_id), -math.inf
-        )
+        logits = F.pad(logits, (0, c.vocab_size - logits.shape[-1]))
+        logits = logits.index_fill(-1, blocks.new_tensor(c.mask_id), -math.inf)
         if not noisy:
             cache.blocks, cache.last_logits = torch.cat([cache.blocks, blocks]), logits[:, -1:]
         return logits
@@ -246,9 +240,7 @@ class BlockDiffusionModel(transformers.PreTrainedModel):
         blocks, cache = positions // size * size, Cache(positions[:0])
         clean = self._run(input_ids, blocks, 0, cache)
         logits = self._run(input_ids, blocks, 0, cache, mask_rate)
-        if (
-            c.shifted
-        ):  # A token is predicted from the position before, and a block's first from the clean text.
+        if c.shifted:  # The position before predicts a token, and the clean text a block's first.
             logits = torch.where((positions[:, None] + 1) % size == 0, clean, logits)
             logits = torch.cat([F.one_hot(input_ids[:, :1], c.vocab_size).log(), logits[:, :-1]], 1)
         return MaskedLMOutput(logits=logits)
@@ -275,10 +267,15 @@ class BlockDiffusionModel(transformers.PreTrainedModel):
         ends = options["eos_token_id"] if eos_token_id is None else np.ravel(eos_token_id).tolist()
         if max_new_tokens < 1 or temperature < 0 or not 0 < top_p <= 1:
             raise ValueError("generate needs max_new_tokens >= 1, temperature >= 0 and 0 < top_p <= 1.")
+        if confidence_threshold is not None and (
+            self.spec.process != "masked" or not 0 <= confidence_threshold <= 1
+        ):
+            raise ValueError("confidence_threshold is from 0 to 1, and only for a model with masks.")
         seed, rows = int(torch.randint(2**31, ())), []
         for number, row in enumerate(input_ids):
             prompt = (row if attention_mask is None else row[attention_mask[number] > 0]).tolist()
-            writer = Writer(self, SimpleNamespace(**options), [seed, 3, number, 1])
+            entropy = [seed, 3, number, 1]  # bd3lm's own: 3 stands for sampling, and 1 for the first attempt.
+            writer = Writer(self, SimpleNamespace(**options), entropy)
             rows.append(row.new_tensor(writer.continuation(prompt, max_new_tokens, ends)))
         padding = options["pad_token_id"] if pad_token_id is None else pad_token_id
         return torch.cat([input_ids, nn.utils.rnn.pad_sequence(rows, True, padding)], 1)
@@ -300,6 +297,8 @@ class Writer:
             raise ValueError(
                 f"The prompt must not be empty, and must fit into {c.length} tokens with the new blocks."
             )
+        if c.mask_id in prompt:
+            raise ValueError("A prompt cannot hold MASK. To predict masks, call the model itself.")
         while len(text) < end and not set(ends) & set(text[len(prompt) :]):
             start, cached = (len(text) + offset) // size * size - offset, len(self.cache.blocks)
             if start > cached:
@@ -317,9 +316,7 @@ class Writer:
 
     def _fill_in(self, is_open: Tensor) -> None:
         c = self.spec
-        self.expected: Tensor | None = (
-            None  # For self-conditioning: the embeddings that the last pass expected.
-        )
+        self.expected: Tensor | None = None  # The last pass's expected embeddings, for self-conditioning.
         if c.process == "uniform":
             self.block = torch.where(is_open, self._noise(), self.block)
         if c.shifted or self.options.ar_first:  # The clean text predicts the block's first token.
@@ -378,10 +375,8 @@ class Writer:
         """Run the block, and return the logits for each of its tokens."""
         previous = None if self.expected is None else self.expected[None] * is_unknown[:, None]
         blocks = torch.full_like(self.block, self.start)
-        logits = (
-            self.model._run(self.block[None], blocks, self.start, self.cache, rate, previous)[0] / temperature
-        )
-        logits = logits.roll(1, 0) if self.spec.shifted else logits
+        logits = self.model._run(self.block[None], blocks, self.start, self.cache, rate, previous)[0]
+        logits = (logits.roll(1, 0) if self.spec.shifted else logits) / temperature
         if self.spec.self_conditioning:
             table = self.model.backbone.table
             self.expected = logits.softmax(-1)[:, : len(table)].to(table.dtype) @ table

@@ -31,7 +31,8 @@ rows = model.generate(**inputs, max_new_tokens={count}, do_sample=True, top_p=0.
 print(tokenizer.decode(rows[0]))
 ```
 
-`generate` also takes `temperature` and `confidence_threshold`. Its code is `{code}`."""
+`generate` also takes `temperature`, and under masking `confidence_threshold`. MASK's id is
+`model.config.mask_token_id`. The code is `{code}`."""
 _PLAIN = 'tokenizer("{text}", return_tensors="pt")'
 _CHAT = """tokenizer.apply_chat_template(
     [{{"role": "user", "content": "{text}"}}], add_generation_prompt=True, return_tensors="pt"
@@ -45,7 +46,10 @@ class WithCode(ExportFormat):
         super().__init__(config, tokenizer)
         self.files = {CODE.name: CODE.read_text("utf-8")}
         self._post_processor = json.loads(tokenizer.files["tokenizer.json"]).get("post_processor")
-        self.tokenizer = _starting_with_bos(tokenizer, config.sampler.get("inject_bos", True))
+        self._pad_token = tokenizer.settings.get("pad_token")
+        # A chat template writes its own BOS, if it wants one.
+        wants_bos = tokenizer.adds_bos if config.chat else config.sampler.get("inject_bos", True)
+        self.tokenizer = _for_prompts(tokenizer, wants_bos)
         inputs = (_CHAT if config.chat else _PLAIN).format(text=self.example_prompt())
         self.usage = _USAGE.format(inputs=inputs, count=min(32, max(config.length // 4, 1)), code=CODE.name)
 
@@ -64,6 +68,7 @@ class WithCode(ExportFormat):
             "model_type": KIND,
             "architectures": [classes["AutoModel"]],
             "auto_map": {auto: f"{CODE.stem}.{name}" for auto, name in classes.items()},
+            "mask_token_id": self.config.mask_id,
             "decoding": self._decoding(),
         }
 
@@ -91,6 +96,7 @@ class WithCode(ExportFormat):
             "format_version": EXPORT_VERSION,
             **asdict(self.config),
             "post_processor": self._post_processor,
+            "pad_token": self._pad_token,
         }
 
     def tensors(self, ours: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
@@ -104,7 +110,7 @@ class WithCode(ExportFormat):
         return []
 
 
-def _starting_with_bos(tokenizer: Tokenizer, wants_bos: bool) -> Tokenizer:
+def _for_prompts(tokenizer: Tokenizer, wants_bos: bool) -> Tokenizer:
     """Make `tokenizer(text)` give the ids that the model is prompted with: BOS first, and no EOS last."""
     backend, bos = tokenizers.Tokenizer.from_str(tokenizer.files["tokenizer.json"]), tokenizer.bos_id
     backend.post_processor = tokenizers.processors.TemplateProcessing(
@@ -118,6 +124,9 @@ def _starting_with_bos(tokenizer: Tokenizer, wants_bos: bool) -> Tokenizer:
     settings = {
         key: value for key, value in settings.items() if key not in ("add_bos_token", "add_eos_token")
     }
+    settings["pad_token"] = tokenizer.spelling(
+        tokenizer.eos_id if tokenizer.pad_id is None else tokenizer.pad_id
+    )
     settings["model_input_names"] = ["input_ids", "attention_mask"]
     changed = {"tokenizer.json": backend.to_str(), "tokenizer_config.json": json.dumps(settings)}
     return Tokenizer(tokenizer.files | changed)

@@ -1,7 +1,7 @@
 """GRPO, with the policy gradient of what the sampler really did."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
@@ -104,7 +104,9 @@ class GRPO(GRPOSettings, Objective):
             streams.append(noisy(draw.hit, draw.hit, draw.weight))
         elif config.has_noise:
             streams.append(noisy(blocks.maskable, blocks.maskable))
-        batch = NoisedBatch.from_streams(blocks, streams, total)
+        batch = replace(
+            NoisedBatch.from_streams(blocks, streams, total), token_fraction=len(rollouts) / total
+        )
         return RolloutBatch(**vars(batch), advantages=torch.from_numpy(advantages).float())
 
     def log_probs(self, network: Network, batch: NoisedBatch) -> Tensor:

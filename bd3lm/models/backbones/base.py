@@ -22,7 +22,7 @@ class Backbone(nn.Module, ABC):
         kv_heads, head_dim: the shape of the keys and values that a cache must hold.
         pretrained: whether it starts from the weights of a transformers model.
         window: the sliding window of some of its layers. These attend through `plan.sliding`.
-        trains_experts: whether `forward` takes the keyword `is_real`, and then reports on its routers.
+        has_router_loss: whether `forward` takes the keyword `is_real`, and then reports on its routers.
         self_conditioning: under `algo.self_conditioning`, the module that `forward` applies to the embedded
             tokens and its keyword `previous`. Such a backbone has an `embedding_table` too.
     """
@@ -34,13 +34,18 @@ class Backbone(nn.Module, ABC):
 
     pretrained: ClassVar[bool] = False
     window: Window | None = None
-    trains_experts: bool = False
+    has_router_loss: bool = False
     self_conditioning: nn.Module
 
     def __init__(self, config: ModelConfig, options: Any) -> None:
         super().__init__()
         self.query_heads = self.kv_heads = config.n_heads
         self.head_dim = config.hidden_size // config.n_heads
+
+    @classmethod
+    def is_masked_lm(cls, config: ModelConfig) -> bool:
+        """Return whether it was pretrained as BERT was, on texts that all end with EOS."""
+        return False
 
     @classmethod
     def check(cls, config: ModelConfig) -> None:

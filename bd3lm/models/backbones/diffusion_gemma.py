@@ -16,7 +16,10 @@ from bd3lm.registry import register
 
 
 class _ScaledByStream:
-    """Mixed into a layer of Gemma 4, whose one scale for its output stays at 1."""
+    """Mixed into a layer of Gemma 4. It scales each token's output by its stream's number.
+
+    The layer's own `layer_scalar`, which would apply to all tokens, stays at 1.
+    """
 
     clean_scalar: Tensor
     noisy_scalar: Tensor

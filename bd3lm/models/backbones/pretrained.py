@@ -104,14 +104,14 @@ class PretrainedBackbone(Backbone):
         self.mask_embedding = nn.Parameter(self.embedding_table.detach().mean(0))
         if config.self_conditioning:
             self.self_conditioning = SelfConditioning(config.hidden_size)
-        self._marks_noisy = config.takes_mask_rate
+        self._layers_need_stream = config.takes_mask_rate
         if config.drafter is not None:
             self._add_drafter(config.drafter)
 
     def _adopt_experts(self, config: ModelConfig) -> None:
         for layer in self._own_layers:
             experts.adopt_experts(layer)
-        self.trains_experts = bool(experts.routers_of(self.lm)) and not config.base_is_frozen
+        self.has_router_loss = bool(experts.routers_of(self.lm)) and not config.base_is_frozen
         own = getattr(self.lm.config, "router_aux_loss_coef", None) or 0.0
         self.router_loss_weight = own if config.router_loss_weight is None else config.router_loss_weight
 
@@ -139,6 +139,10 @@ class PretrainedBackbone(Backbone):
     @classmethod
     def context(cls, config: ModelConfig) -> int:
         return architectures.context_length(parse(config.transformer or {}))
+
+    @classmethod
+    def is_masked_lm(cls, config: ModelConfig) -> bool:
+        return (config.transformer or {})["model_type"] in ENCODERS
 
     @classmethod
     def check(cls, config: ModelConfig) -> None:
@@ -215,7 +219,7 @@ class PretrainedBackbone(Backbone):
     ) -> Any:
         if self.window is not None and not isinstance(plan, SlidingPlan):
             raise UserError("This model has a sliding window, so its plan must come from `network.plan`.")
-        if self._marks_noisy:
+        if self._layers_need_stream:
             for_layers["bd3lm_noisy"] = None if mask_rate is None else mask_rate[..., None] > 0
         choices: list[tuple[Tensor, Tensor]] = []
         if is_real is not None:

@@ -144,7 +144,7 @@ def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _linear_in_parts(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Multiply float32 rows by a weight in a half type, with no whole copy of it and no gradient."""
-    size = 512 if torch.is_inference_mode_enabled() else 4096
+    size = 512 if x.numel() <= _FEW_ROWS * x.shape[-1] else 4096
     wide = weight[:size].float()  # One buffer serves all parts, since new ones would fragment the heap.
     out = x.new_empty(*x.shape[:-1], len(weight))
     for at in range(0, len(weight), size):
@@ -156,7 +156,11 @@ def _linear_in_parts(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def float32_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     weight = weight.float() if weight.dtype == torch.float64 else weight
     bias = None if bias is None else bias.float()
-    if weight.dtype in _HALF and weight.is_cpu and not torch.is_grad_enabled():
+    if (
+        weight.dtype in _HALF
+        and weight.is_cpu
+        and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+    ):
         return _linear_in_parts(hidden.float(), weight, bias)
     # Decoding has so few rows that a copy of the weight would take longer than the product.
     if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():

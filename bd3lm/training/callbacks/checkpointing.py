@@ -60,9 +60,8 @@ class Checkpointing(lightning.Callback):
         self.best, self._states = resume.get("best_val_nelbo", math.inf), resume.get("callbacks", {})
         self._logged: dict[str, float] = {}
         self._signal = 0
-        self._frozen = resume.get(
-            "frozen", ""
-        )  # Older checkpoints need that file, whatever the precision is now.
+        # The run's earlier checkpoints name its file of frozen weights, so a resumed run keeps that file.
+        self._frozen = resume.get("frozen", "")
 
     def on_fit_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
         for callback in self.stateful:

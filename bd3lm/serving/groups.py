@@ -1,4 +1,4 @@
-"""From the body of a request to an `Order` for the scheduler. All that can be refused is refused here."""
+"""From the body of an HTTP request to a `RequestGroup`. All that can be refused is refused here."""
 
 import re
 import secrets
@@ -21,7 +21,7 @@ _COMPLETION_TOKENS = 16  # OpenAI's default.
 
 
 @dataclass(frozen=True)
-class Order:
+class RequestGroup:
     """The choices of one answer: `n` for each of the `requests`, on an engine with these `settings`."""
 
     requests: list[Request]
@@ -36,7 +36,7 @@ class Order:
         return len(self.requests) * self.n
 
 
-class Orders:
+class GroupBuilder:
     """`sampling` has the defaults for what a request leaves out."""
 
     def __init__(self, model: Model, sampling: SamplerSettings, limits: ServeSettings, name: str) -> None:
@@ -50,8 +50,10 @@ class Orders:
         """Return the settings of each further rule that can serve the model. They capture no CUDA graphs."""
         config, found = self.model.config, {}
         for name in _RULES:
-            is_idle = (name == "editing" and not can_edit(config)) or (name != "ar" and not config.has_noise)
-            if is_idle or name == self.default.reveal:
+            is_pointless = (name == "editing" and not can_edit(config)) or (
+                name != "ar" and not config.has_noise
+            )
+            if is_pointless or name == self.default.reveal:
                 continue
             changes: dict[str, Any] = {
                 "reveal": name,
@@ -78,7 +80,7 @@ class Orders:
             for name, settings in self.rules.items()
         }
         limits = {key: value for key, value in self.limits if key.startswith("max_")}
-        limits["max_prompt_tokens"] = self._longest_prompt(self.default)
+        limits["context_length"] = self._room(self.default, 0)
         config = self.model.config
         return {
             "chat": config.chat,
@@ -87,21 +89,17 @@ class Orders:
             **limits,
         }
 
-    def _context(self, settings: EngineSettings) -> int:
-        config = self.model.config
-        return (config.causal() if self._rule(settings).causal else config).length
-
-    def _longest_prompt(self, settings: EngineSettings) -> int:
-        """A longer one would lose its start before the first token is written."""
-        config = self.model.config
-        first_block = config.block_size if config.aligns_to_prompt else 1
-        return min(self.limits.max_prompt_tokens, self._context(settings) - first_block)
+    def _room(self, settings: EngineSettings, prompt: int) -> int:
+        """Return how many tokens can follow a prompt before the context would slide and lose its start."""
+        config = self.model.config.causal() if self._rule(settings).causal else self.model.config
+        room = config.length - prompt
+        return room - room % config.block_size if config.aligns_to_prompt else room
 
     def check_name(self, model: str | None) -> None:
         if model not in (None, self.name):
             raise ApiError(404, f"This server has only the model {self.name}.", "model", "model_not_found")
 
-    def of(self, body: Body) -> Order:
+    def build(self, body: Body) -> RequestGroup:
         self.check_name(body.model)
         prompts = body.prompts() if isinstance(body, CompletionBody) else []
         if (body.n or 1) * max(len(prompts), 1) > self.limits.max_choices:
@@ -111,13 +109,13 @@ class Orders:
             settings = self._engine_settings(body, params)
             params.check_rule(self._rule(settings), settings.reveal, self.model.config)
             if isinstance(body, ChatBody):
-                requests = [self._request(body.conversation(), params, settings, is_chat=True)]
+                requests = [self._request(body.conversation(), body, params, settings)]
             else:
-                requests = [self._request(prompt, params, settings, is_chat=False) for prompt in prompts]
+                requests = [self._request(prompt, body, params, settings) for prompt in prompts]
         except UserError as error:
-            raise ApiError(400, str(error)[:1000]) from None
+            raise ApiError.of(error) from None
         seed = secrets.randbits(63) if body.seed is None else body.seed % 2**64
-        return Order(requests, body.n or 1, seed, settings, bool(body.stream), bool(body.watch))
+        return RequestGroup(requests, body.n or 1, seed, settings, bool(body.stream), bool(body.watch))
 
     def _sampling_params(self, body: Body) -> SamplingParams:
         template, most = getattr(body, "template", None), self.limits.max_new_tokens
@@ -143,24 +141,22 @@ class Orders:
     def _engine_settings(self, body: Body, params: SamplingParams) -> EngineSettings:
         name = body.reveal or self.default.reveal
         if params.constraint_key and not body.reveal and not self._rule(self.default).from_the_left:
-            name = next(
-                (each for each in ("ar", "ordered") if each in self.rules), name
-            )  # A grammar reads from the left.
+            # A grammar reads from the left.
+            name = next((each for each in ("ar", "ordered") if each in self.rules), name)
         if name not in self.rules:
             raise ApiError(400, f"reveal must be one of {', '.join(self.rules)}.", "reveal")
         settings, asked = self.rules[name], body.model_dump(include=set(THRESHOLDS), exclude_none=True)
         own = dict(self._rule(settings))
-        for key in asked.keys() - own.keys():
-            raise ApiError(400, f"reveal={name} takes no {key}.", key)
+        if unknown := asked.keys() - own.keys():
+            raise ApiError(400, f"reveal={name} takes no {min(unknown)}.", min(unknown))
         if changed := {key: value for key, value in asked.items() if value != own[key]}:
             options = settings.options | changed
             settings = settings.model_copy(update={"options": options, "cuda_graph": False, "compile": False})
         return settings
 
-    def _request(
-        self, prompt: Any, params: SamplingParams, settings: EngineSettings, is_chat: bool
-    ) -> Request:
+    def _request(self, prompt: Any, body: Body, params: SamplingParams, settings: EngineSettings) -> Request:
         """Only messages go through the chat template, and ids are taken as they are."""
+        is_chat = isinstance(body, ChatBody)
         config, most = replace(self.model.config, chat=is_chat), self.limits.max_new_tokens
         inject_bos = not prompt or (params.inject_bos and isinstance(prompt, str))
         new = params.max_new_tokens or (most if is_chat else _COMPLETION_TOKENS)
@@ -169,11 +165,16 @@ class Orders:
             params.model_copy(update=changes), config, self.model.tokenizer, encoder=self._encoder
         )
         request = builder.from_prompt(prompt)
-        given = len(request.prefix) + sum(token != config.mask_id for token in request.template)
-        if given > (longest := self._longest_prompt(settings)):
-            message = f"The prompt has {given} tokens, and this server takes at most {longest}."
-            raise ApiError(400, message, "messages" if is_chat else "prompt", "context_length_exceeded")
         check_first_token(request, config, settings)
-        if params.max_new_tokens or request.template:
-            return request
-        return replace(request, length=min(request.length, self._context(settings)))
+        n_prompt, param = len(request.prefix), "messages" if is_chat else "prompt"
+        given = n_prompt + sum(token != config.mask_id for token in request.template)
+        if given > (longest := self.limits.max_prompt_tokens):
+            message = f"The prompt has {given} tokens, and this server takes at most {longest}."
+            raise ApiError(400, message, param, "context_length_exceeded")
+        room, needed = self._room(settings, n_prompt), len(request.template) or body.new_tokens() or 1
+        if needed > room:
+            message = (
+                f"After {n_prompt} tokens of prompt the context has room for {max(room, 0)}, not {needed}."
+            )
+            raise ApiError(400, message, param, "context_length_exceeded")
+        return replace(request, length=min(request.length, n_prompt + room))
