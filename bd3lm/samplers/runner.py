@@ -103,15 +103,17 @@ class ForwardPass:
     ) -> AttentionMetadata:
         """Prepare for `width` tokens a row. `key_columns` are the cache columns 0, 1, ... to attend to."""
         columns = inputs.n_cached[:, None] + torch.arange(width, device=key_columns.device)
-        queries = layout.locate(columns, inputs.noisy_start, inputs.end)
+        # A closure over all of `inputs` would be compiled again for each number of pending tokens.
+        n_cached, noisy_start, end = inputs.n_cached, inputs.noisy_start, inputs.end
+        queries = layout.locate(columns, noisy_start, end)
 
         def build_plan(window: Window | None) -> AttentionPlan:
             if self.backend == "flash":
-                return FlashDecodePlan(inputs.n_cached, layout.block_size, width)
-            seen = dense_mask(queries, layout.locate(key_columns, inputs.noisy_start, inputs.end), window)
+                return FlashDecodePlan(n_cached, layout.block_size, width)
+            seen = dense_mask(queries, layout.locate(key_columns, noisy_start, end), window)
             mask = torch.where(seen, 0.0, -torch.inf).to(self.dtype)
             is_triton = self.backend == "triton"
-            return TritonDecodePlan(mask, inputs.n_cached, width) if is_triton else DecodeSDPA(mask, width)
+            return TritonDecodePlan(mask, n_cached, width) if is_triton else DecodeSDPA(mask, width)
 
         slots = torch.arange(columns.shape[0], device=key_columns.device)[:, None]
         return AttentionMetadata(

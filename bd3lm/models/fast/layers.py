@@ -134,10 +134,9 @@ def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.dtype not in _HALF:
         return linear(x, weight, bias)
     if not (x.is_cuda and torch.cuda.get_device_capability(x.device) >= (8, 0)):
-        in_parts = x.is_cpu and not torch.compiler.is_compiling()
-        return (
-            _linear_in_parts(x.float(), weight, bias) if in_parts else linear(x.float(), weight.float(), bias)
-        )
+        if x.is_cpu and not torch.compiler.is_compiling():
+            return _linear_in_parts(x.float(), weight, bias)
+        return linear(x.float(), weight.float(), bias)
     product = torch.mm(x, weight.T, out_dtype=torch.float32)
     return product if bias is None else product.add_(bias)
 
@@ -156,14 +155,11 @@ def _linear_in_parts(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def float32_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     weight = weight.float() if weight.dtype == torch.float64 else weight
     bias = None if bias is None else bias.float()
-    if (
-        weight.dtype in _HALF
-        and weight.is_cpu
-        and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-    ):
+    is_compiling = torch.compiler.is_compiling()
+    if weight.dtype in _HALF and weight.is_cpu and not (torch.is_grad_enabled() or is_compiling):
         return _linear_in_parts(hidden.float(), weight, bias)
     # Decoding has so few rows that a copy of the weight would take longer than the product.
-    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
+    if is_compiling or torch.is_inference_mode_enabled():
         return wide_linear(hidden.to(weight.dtype), weight, bias).float()
     logits = linear(hidden.float(), aligned(weight.float()), None if bias is None else aligned(bias))
     return logits if logits.shape[-1] == len(weight) else logits[..., : len(weight)]
