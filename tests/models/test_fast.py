@@ -110,11 +110,17 @@ def test_mode_sample_packs_the_matrices_in_place_and_python_leaves_them(run, mon
         run(reveal, "mode=sample", "checkpoint=model", f"sampling={reveal}", "sampling.num_samples=1")
         assert lines(f"{reveal}/samples.jsonl")[0]["token_ids"] == expected.token_ids
         assert [weight.is_mkldnn for weight in matrices()] == [packed] * 4
-    assert fingerprint(model) == before and len(networks) == 2
+    assert fingerprint(model) == before and len(set(networks)) == 2
     weights = [weight.clone() for weight in matrices()]
     for rows in (4, 1):
         decoding.arrange_weights(networks[-1], rows, rows)
     torch.testing.assert_close(matrices(), weights, rtol=0, atol=0)
+
+    first = bd3lm.Engine(model.optimize_for_decoding())
+    bd3lm.Engine(model, reveal="ar", batch_size=1)  # It lays the shared weights out for one row.
+    assert not any(weight.is_mkldnn for weight in matrices())
+    first.step()
+    assert all(weight.is_mkldnn for weight in matrices())
 
 
 @on_x86

@@ -80,7 +80,7 @@ def test_lora_trains_adapters_and_mask_and_exports_them_merged(run, corpus, fami
 @pytest.mark.parametrize(
     ("change", "arguments", "message"),
     [
-        ({"model_type": "mamba"}, [], "not mamba"),
+        ({"model_type": "mamba"}, [], "not transformers' mamba"),
         ({}, ["algo=ar", "model.shifted=false"], "cannot go with algo=ar"),
         ({}, ["algo=joint", "model.shifted=true"], "cannot go with algo=joint"),
         ({}, ["algo.time_conditioning=true"], "time"),
