@@ -46,6 +46,7 @@ _MODES = (
     "report",
 )
 _ONE_PROCESS = ("export", "prepare", "report")
+_ONE_DEVICE = ("chat", "serve")  # They use this process's input, or a port.
 _RANK_ERRORS = (Interrupted, Diverged, UserError)  # What a spawned rank can report.
 # The keys that decide how much memory a mode takes.
 _SIZES = {
@@ -101,10 +102,7 @@ def _module_of(job: Job) -> ModuleType:
 def _lead(job: Job) -> None:
     with open_run_folder(job.folder, job.mode, job.record(), job.hydra_files), show_logs(logging.INFO):
         devices = [] if job.mode in _ONE_PROCESS or "RANK" in os.environ else _local_devices(job)
-        if len(devices) > 1 and job.mode not in (
-            "chat",
-            "serve",
-        ):  # They use this process's input, or a port.
+        if len(devices) > 1 and job.mode not in _ONE_DEVICE:
             _spawn(job, devices)
         else:
             _run(job)

@@ -140,6 +140,11 @@ def routers_of(root: nn.Module) -> list[nn.Module]:
     return [module for module in root.modules() if isinstance(module, _Router)]
 
 
+def router_parts(root: nn.Module) -> set[nn.Module]:
+    """Return the routers and the modules inside them. These get no adapters, and are not rounded."""
+    return {module for router in routers_of(root) for module in router.modules()}
+
+
 def balance(choices: list[tuple[Tensor, Tensor]], is_real: Tensor) -> tuple[Tensor, Tensor]:
     """Return the load-balancing loss over the real tokens, and the share of them that each expert gets.
 

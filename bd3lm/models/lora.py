@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from bd3lm.errors import UserError
 from bd3lm.models.backbones.base import BACKBONES, Backbone
 from bd3lm.models.config import Drafter, ModelConfig
-from bd3lm.models.experts import Experts, routers_of
+from bd3lm.models.experts import Experts, router_parts
 from bd3lm.models.weights import LazyTensors, allocate
 from bd3lm.settings import Natural, Settings
 
@@ -84,7 +84,7 @@ class LoRA(Settings):
         if not self.merges:
             return
         lm: Any = backbone.lm
-        inside = {module for layer in backbone.layers for module in layer.modules()} - _in_routers(backbone)
+        inside = {module for layer in backbone.layers for module in layer.modules()} - router_parts(backbone)
         linears = {name: m for name, m in lm.named_modules() if m in inside and _is_linear(m)}
         settings = self.settings(linears, lm.config.model_type)
         on_meta = [module.weight for module in linears.values() if module.weight.is_meta]
@@ -118,11 +118,7 @@ def _is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or type(module).__name__.endswith("Conv1D")  # GPT-2's is one too.
 
 
-def _in_routers(backbone: Backbone) -> set[nn.Module]:
-    return {module for router in routers_of(backbone) for module in router.modules()}
-
-
 def frozen_matrices(backbone: Backbone) -> set[Tensor]:
     """Return the frozen weights that autocast would round in each pass, so that they can be kept rounded."""
-    exact: set[Tensor] = {weight for router in routers_of(backbone) for weight in router.parameters()}
+    exact: set[Tensor] = {weight for part in router_parts(backbone) for weight in part.parameters()}
     return {x for x in backbone.parameters() if x.ndim > 1 and not x.requires_grad and x not in exact}

@@ -30,6 +30,7 @@ from bd3lm.settings import checked
 log = logging.getLogger(__name__)
 
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
+GAP = re.compile(r"<gap:([1-9]\d{0,8})>")  # In a template, with its number of tokens.
 
 
 @dataclass(frozen=True)
@@ -225,7 +226,7 @@ def parse_template(
     For a masked LM it ends with EOS, without which that model would take the last gap for the text's end.
     """
     _check_text(key, template)
-    parts = re.split(r"<gap:([1-9]\d{0,8})>", template)
+    parts = GAP.split(template)
     texts, gaps = parts[::2], [int(size) for size in parts[1::2]]
     if not gaps or any("<gap:" in text for text in texts):
         raise UserError(f"{key} needs gaps of one token or more, written as in: The <gap:3> sat")
@@ -244,8 +245,10 @@ def parse_template(
             + [config.mask_id] * gap
         )
     ids += encode(texts[-1], continues=True)
-    closes = config.one_block and BACKBONES[config.backbone].is_masked_lm(config)
-    return ids + [encoder.tokenizer.eos_id] * (closes and ids[-1] != encoder.tokenizer.eos_id)
+    eos_id = encoder.tokenizer.eos_id
+    if config.one_block and BACKBONES[config.backbone].is_masked_lm(config) and ids[-1] != eos_id:
+        ids.append(eos_id)
+    return ids
 
 
 def warn_if_gaps_miss_later_text(requests: abc.Sequence[Request], config: ModelConfig) -> None:

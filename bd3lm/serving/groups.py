@@ -1,6 +1,5 @@
 """From the body of an HTTP request to a `RequestGroup`. All that can be refused is refused here."""
 
-import re
 import secrets
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +8,7 @@ from bd3lm.data.encoder import Encoder
 from bd3lm.errors import UserError
 from bd3lm.model import Model
 from bd3lm.samplers.params import EngineSettings, SamplerSettings, SamplingParams
-from bd3lm.samplers.requests import Request, RequestBuilder, check_first_token
+from bd3lm.samplers.requests import GAP, Request, RequestBuilder, check_first_token
 from bd3lm.samplers.rules.base import RevealRule
 from bd3lm.samplers.rules.editing import can_edit
 from bd3lm.serving.protocol import ApiError, Body, ChatBody, CompletionBody
@@ -119,7 +118,7 @@ class GroupBuilder:
 
     def _sampling_params(self, body: Body) -> SamplingParams:
         template, most = getattr(body, "template", None), self.limits.max_new_tokens
-        gaps = sum(map(int, re.findall(r"<gap:(\d{1,9})>", template or "")))
+        gaps = sum(map(int, GAP.findall(template or "")))
         if max(body.new_tokens() or 0, gaps) > most:
             raise ApiError(
                 400, f"This server writes at most {most} tokens.", "template" if gaps else "max_tokens"

@@ -1,5 +1,6 @@
 """The server's loop around `Engine.step`. Other threads hand it tickets, and hear what is written."""
 
+import functools
 import logging
 import queue
 import threading
@@ -45,7 +46,7 @@ class Ticket:
     has_text: bool = False
     is_over: bool = False
 
-    @property
+    @functools.cached_property
     def engine_key(self) -> str:
         """Tickets with the same key share a batch."""
         return repr(self.group.settings)

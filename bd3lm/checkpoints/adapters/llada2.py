@@ -56,8 +56,8 @@ class LLaDA2(Family):
                 "n_routed_experts": record["num_experts"],
                 "n_shared_experts": record["num_shared_experts"],
                 "attention_bias": record.get("use_qkv_bias", False),
-                "norm_topk_prob": record["num_experts_per_tok"]
-                > 1,  # Their router does not read its own key.
+                # Their router does not read its own key of this name.
+                "norm_topk_prob": record["num_experts_per_tok"] > 1,
             }
         )
 

@@ -120,7 +120,7 @@ class PretrainedBackbone(Backbone):
         return cls(config, None, on_meta=True)
 
     def _add_drafter(self, drafter: Drafter) -> None:
-        in_routers = {module for router in experts.routers_of(self.lm) for module in router.modules()}
+        in_routers = experts.router_parts(self.lm)
 
         def adapt(module: nn.Module) -> nn.Module | None:
             if module in in_routers:
