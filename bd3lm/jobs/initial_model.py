@@ -150,7 +150,7 @@ class InitialModel:
     def check_attention(self, task: Task, pattern: str, device: torch.device, dtype: torch.dtype) -> None:
         config = self.config
         head_dim = (config.transformer or {}).get("head_dim") or config.hidden_size // config.n_heads
-        choose_backend(self.source.attn_backend, task, pattern, device, dtype, head_dim)
+        choose_backend(self.source.attn_backend, task, pattern, device, dtype, frozenset([head_dim]))
 
     def for_prompts(self) -> "InitialModel":
         """Choose the packing again, now that the data has turned out to have prompts."""

@@ -115,8 +115,9 @@ class Network(nn.Module):
         return (logits.softmax(-1)[..., : len(table)].to(table.dtype) @ table).to(table.dtype)
 
     def backend_for(self, task: Task, pattern: str) -> str:
-        pattern, head_dim = "window" if self.backbone.window else pattern, self.backbone.head_dim
-        return choose_backend(self.attn_backend, task, pattern, self.device, self.dtype, head_dim)
+        pattern = "window" if self.backbone.window else pattern
+        head_dims = frozenset(size for _, size in self.backbone.cache_shapes())
+        return choose_backend(self.attn_backend, task, pattern, self.device, self.dtype, head_dims)
 
     def plan(self, layout: AttentionLayout, n_outputs: int | None = None) -> AttentionPlan:
         """Build the attention back end's form of the mask."""

@@ -42,7 +42,7 @@ class Block:
         trace: every write so far.
         rounds: for each row, its rounds of speculation: the first column, and the drafts accepted.
         largest_logits: of each pass. They are checked for NaN once, after the block.
-        token_filter: the filter that all rows have, or None if theirs differ.
+        filters: the filter of each row, or only one if all rows have the same.
     """
 
     draw = staticmethod(draw)
@@ -59,8 +59,8 @@ class Block:
         self.rounds: list[list[tuple[int, int]]] = [[] for _ in self.sequences]
         self.largest_logits: list[Tensor] = []
         requests = [sequence.request for sequence in self.sequences]
-        filters = {request.token_filter for request in requests}
-        self.token_filter = filters.pop() if len(filters) == 1 else None
+        filters = tuple(request.token_filter for request in requests)
+        self.filters = filters[:1] if len(set(filters)) == 1 else filters
         self._has_processors = any(sequence.processors for sequence in self.sequences)
         self._previous = PreviousPass(engine, *tokens.shape) if self.config.self_conditioning else None
         self._in_template: Tensor | None = None
@@ -142,11 +142,11 @@ class Block:
 
     def filter(self, logits: Tensor) -> Tensor:
         """Map logits (rows, ..., vocabulary) to float64 probabilities, with each row's own filter."""
-        if self.token_filter is not None:
-            graphs = self._engine.graph_runner
-            return graphs.filter(self.token_filter, logits) if graphs else self.token_filter(logits)
-        rows = zip(self.sequences, logits, strict=True)
-        return torch.stack([sequence.request.token_filter(row) for sequence, row in rows])
+        if graphs := self._engine.graph_runner:
+            return graphs.filter(self.filters, logits)
+        if len(self.filters) == 1:
+            return self.filters[0](logits)
+        return torch.stack([each(row) for each, row in zip(self.filters, logits, strict=True)])
 
     def write(self, positions: Tensor, tokens: Tensor, chosen: Tensor) -> None:
         """Put `tokens` at `positions` where `chosen`. All are (rows, n). The other entries are ignored."""
@@ -163,7 +163,7 @@ class Block:
         positions, chosen = gather_marked(marked)
         wanted, no_tokens = self.send(positions), self.tokens[:, None, :0]
         logits = self.predict(wanted, chosen.sum(1) > 0, None if noisy else no_tokens, self.send(rate))
-        if self.token_filter and not self.token_filter.temperature:
+        if not any(each.temperature for each in self.filters):
             tokens = likeliest(logits)
         else:
             tokens = draw(self.filter(logits), self.send(np.take_along_axis(uniform, positions, 1)))
@@ -179,7 +179,7 @@ class Block:
         width, graphs = reveal_step.shape[1], self._engine.graph_runner
         reveal_step, uniform = np.where(self.masked[:, :width], reveal_step, -1), self.uniform(width)
         is_plain = self._in_template is None and not self._has_processors and self._previous is None
-        if graphs and self.token_filter and is_plain:
+        if graphs and is_plain:
             # On a GPU, the loop below runs as one CUDA graph.
             yield from graphs.unmask_in_order(self, reveal_step, uniform, rates, noisy)
             return

@@ -31,7 +31,9 @@ class TokenFilter:
         probs = scaled.softmax(-1, dtype=torch.float64)
         if self.p_nucleus == 1:
             return probs
-        return self._nucleus_by_value(probs) if _on_host(probs) else self._nucleus_by_rank(probs, logits)
+        if _on_host(probs):
+            return self._nucleus_by_value(probs)
+        return nucleus_by_rank(probs, logits, self.p_nucleus, self.nucleus_rule == "within")
 
     def keep_top_k(self, logits: Tensor) -> Tensor:
         if self.top_k is None or self.top_k >= logits.shape[-1]:
@@ -39,36 +41,36 @@ class TokenFilter:
         best, index = logits.topk(self.top_k)
         return torch.full_like(logits, -torch.inf).scatter_(-1, index, best)
 
-    def _edge(self, ranked: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the rank of the nucleus's last token, and the nucleus's sum."""
-        sums = _running_sums(ranked)
-        if self.nucleus_rule == "within":
-            last = (sums <= self.p_nucleus).sum(-1, keepdim=True) - 1
-        else:
-            last = (sums < self.p_nucleus).sum(-1, keepdim=True)
-        last = last.clamp(0, ranked.shape[-1] - 1)
-        return last, sums.gather(-1, last)
-
-    def _nucleus_by_rank(self, probs: Tensor, logits: Tensor) -> Tensor:
-        """Of equally likely tokens at the edge, those with the lower ids stay."""
-        order = logits.argsort(descending=True, stable=True)  # They have half the bits to sort by.
-        last, total = self._edge(probs.gather(-1, order))
-        # Logits are compared, as compiled kernels may each round the same probability differently.
-        least = logits.gather(-1, edge := order.gather(-1, last))
-        ids = torch.arange(probs.shape[-1], device=probs.device)
-        return probs * ((logits > least) | ((logits == least) & (ids <= edge))) / total
-
     def _nucleus_by_value(self, probs: Tensor) -> Tensor:
-        """Do the same on a CPU, without sorting the tail."""
+        """Do as `nucleus_by_rank` does, on a CPU and without sorting the tail."""
         # Tokens below this floor hold less than 1 - p between them, so the nucleus ends above it.
         ranked = _descending(probs, floor=(1 - self.p_nucleus) / probs.shape[-1] / 2)
-        last, total = self._edge(ranked)
+        last, total = _edge(ranked, self.p_nucleus, self.nucleus_rule == "within")
         least = ranked.gather(-1, last)
         dropped = probs < least
         if (ranked.gather(-1, (last + 1).clamp(max=ranked.shape[-1] - 1)) == least).any():
             tied = probs == least
             dropped |= tied & (tied.cumsum(-1) > last + 1 - (ranked > least).sum(-1, keepdim=True))
         return probs.masked_fill_(dropped, 0).div_(total)
+
+
+def nucleus_by_rank(probs: Tensor, logits: Tensor, p: Tensor | float, is_within: Tensor | bool) -> Tensor:
+    """Keep the nucleus. Of equally likely tokens at its edge, those with the lower ids stay."""
+    order = logits.argsort(descending=True, stable=True)  # They have half the bits to sort by.
+    last, total = _edge(probs.gather(-1, order), p, is_within)
+    # Logits are compared, as compiled kernels may each round the same probability differently.
+    least = logits.gather(-1, edge := order.gather(-1, last))
+    ids = torch.arange(probs.shape[-1], device=probs.device)
+    return probs * ((logits > least) | ((logits == least) & (ids <= edge))) / total
+
+
+def _edge(ranked: Tensor, p: Tensor | float, is_within: Tensor | bool) -> tuple[Tensor, Tensor]:
+    """Return the rank of the nucleus's last token, and the nucleus's sum."""
+    sums = _running_sums(ranked)
+    reaches_p = (sums < p).sum(-1, keepdim=True).clamp(max=ranked.shape[-1] - 1)
+    is_dropped = (sums.gather(-1, reaches_p) > p) & is_within
+    last = (reaches_p - is_dropped.long()).clamp(min=0)
+    return last, sums.gather(-1, last)
 
 
 def likeliest(logits: Tensor) -> Tensor:

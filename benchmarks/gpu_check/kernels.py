@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -14,6 +15,7 @@ from bd3lm.models.fast import decoding
 from bd3lm.models.fast.kernels import ops
 from bd3lm.models.kv_cache import DecodeCache, DecodeSDPA, KVCache
 from bd3lm.samplers.cuda_graphs.capture import capture
+from bd3lm.samplers.cuda_graphs.filters import tabulate
 from bd3lm.samplers.filters import TokenFilter, draw
 from benchmarks import common
 from benchmarks.gpu_check.jobs import Job
@@ -25,6 +27,8 @@ FILTERS = (
     TokenFilter(0.7, 100, 0.5),
     TokenFilter(1.3, None, 0.3, "within"),
 )
+# Batches in which all rows have one filter, and one in which they differ.
+BATCHES = *((each,) for each in FILTERS), (*FILTERS, TokenFilter(temperature=0))
 
 
 def attention(
@@ -88,8 +92,10 @@ def block(
     return ours, run(plain.blocks[0], condition)
 
 
-def draws(device: torch.device, token_filter: TokenFilter, size: int, each: int) -> tuple[Tensor, Tensor]:
-    """Return our tokens and the exact ones, for `each` row of several kinds."""
+def draws(
+    device: torch.device, filters: tuple[TokenFilter, ...], size: int, each: int
+) -> tuple[Tensor, Tensor]:
+    """Return our tokens and the exact ones, for `each` row of several kinds, with the filters in turn."""
     torch.manual_seed(0)
     noise = torch.randn(each, size)
     banned = torch.where(torch.rand(each, size) < 0.9, -torch.inf, noise)
@@ -102,15 +108,19 @@ def draws(device: torch.device, token_filter: TokenFilter, size: int, each: int)
         banned,
         noise + 30 * (noise == noise.amax(1, True)),
     )
-    logits = token_filter.keep_top_k(torch.cat(kinds)[:, None])
-    uniform = torch.rand(len(logits), 1, dtype=torch.float64)
-    uniform[0], uniform[-1] = 0, 1 - 2**-53 if token_filter.p_nucleus < 1 else 0.5
-    nucleus = token_filter.temperature, token_filter.p_nucleus, token_filter.nucleus_rule == "within"
-    on_device, levels = logits.to(device), uniform.to(device)
+    logits = torch.cat(kinds)
+    filters = (filters * len(logits))[: len(logits)]
+    # Which of several equal logits top-k keeps differs between devices, so it is applied here.
+    logits = torch.stack([own.keep_top_k(row) for own, row in zip(filters, logits, strict=True)])
+    filters = tuple(replace(own, top_k=None) for own in filters)
+    uniform = torch.rand(len(logits), dtype=torch.float64)
+    uniform[0], uniform[-1] = 0, 1 - 2**-53 if filters[-1].p_nucleus < 1 else 0.5
+    steps, table = tabulate(filters)
+    inputs = [x.to(device) for x in (logits, torch.from_numpy(table), uniform)]
 
     def draw_each(rows: int) -> Tensor:
-        parts = zip(on_device.split(rows), levels.split(rows), strict=True)
-        return torch.cat([ops.draw(x.clone(), x.amax(-1), level, *nucleus) for x, level in parts])
+        parts = zip(*(x.split(rows) for x in inputs), strict=True)
+        return torch.cat([steps.draw(x.clone(), lines, level, "triton") for x, lines, level in parts])
 
     ours = [draw_each(len(logits))]
     if device.type == "cuda":  # Only in a graph do kernels follow so closely that they overlap.
@@ -118,8 +128,8 @@ def draws(device: torch.device, token_filter: TokenFilter, size: int, each: int)
         for _ in range(20):
             graph.replay()
             ours.append(tokens.clone())
-    whole = TokenFilter(token_filter.temperature, None, token_filter.p_nucleus, token_filter.nucleus_rule)
-    return torch.cat(ours), draw(whole(logits), uniform).repeat(len(ours), 1)
+    probs = torch.stack([own(row) for own, row in zip(filters, logits, strict=True)])
+    return torch.cat(ours), draw(probs, uniform).repeat(len(ours))
 
 
 def _compare(job: Job, tolerance: float, function: object, *arguments: object) -> None:
@@ -144,5 +154,5 @@ def check_block(job: Job) -> None:
 
 
 def check_draws(job: Job) -> None:
-    for token_filter, size in [*itertools.product(FILTERS, (50_258, 258)), (FILTERS[1], 151_936)]:
-        _compare(job, 0, draws, token_filter, size, 16)
+    for filters, size in [*itertools.product(BATCHES, (50_258, 258)), (BATCHES[-1], 151_936)]:
+        _compare(job, 0, draws, filters, size, 16)

@@ -18,8 +18,9 @@ from bd3lm.models.attention.backends import plan_class
 from bd3lm.models.attention_mask import AttentionLayout
 from bd3lm.models.config import Drafter
 from bd3lm.models.fast.compiling import compile_layers, compiled
+from bd3lm.samplers.cuda_graphs.filters import tabulate
 from bd3lm.samplers.cuda_graphs.runner import GraphRunner, fill_in
-from bd3lm.samplers.filters import TokenFilter
+from bd3lm.samplers.filters import TokenFilter, draw
 from bd3lm.samplers.params import EngineSettings, SamplingParams
 from bd3lm.samplers.requests import RequestBuilder
 from bd3lm.samplers.rules.first_hitting import FirstHitting
@@ -151,16 +152,24 @@ def greedy_in_bf16(algo: str, backend: str, device: torch.device) -> Tensor:
 
 
 @torch.inference_mode()
-def drawn(device: torch.device, settings: dict[str, Any]) -> Tensor:
-    """The filter's probabilities and its draws from given logits, which a GPU takes from compiled kernels."""
-    generator, token_filter = torch.Generator().manual_seed(0), TokenFilter(**settings)
+def drawn(device: torch.device, filters: tuple[TokenFilter, ...], as_in_a_graph: bool) -> Tensor:
+    """The probabilities and the draws of 32 rows, which take the `filters` in turn."""
+    generator, filters = torch.Generator().manual_seed(0), (filters * 32)[:32]
     logits = (3 * torch.randn(32, 1, common.VOCABULARY, generator=generator)).bfloat16().float()  # With ties.
-    inputs = logits.to(device), torch.rand(32, 1, generator=generator, dtype=torch.float64).to(device)
-    zeros = (torch.zeros(32, 1, dtype=torch.long, device=device) for _ in range(2))
-    tokens, _ = (compiled(fill_in, "sampling.compile=false", False) if device.type == "cuda" else fill_in)(
-        token_filter, "sdpa", *inputs, *zeros
+    logits, uniform = (
+        logits.to(device),
+        torch.rand(32, 1, generator=generator, dtype=torch.float64).to(device),
     )
-    return token_filter(inputs[0]) + torch.nn.functional.one_hot(tokens, common.VOCABULARY)
+    if as_in_a_graph:
+        steps, lines = tabulate(filters)
+        table, zeros = torch.from_numpy(lines).to(device), torch.zeros_like(uniform, dtype=torch.long)
+        function = compiled(fill_in, "sampling.compile=false", False) if device.type == "cuda" else fill_in
+        tokens, _ = function(steps, "sdpa", table, logits, uniform, zeros, zeros.clone())
+        probs = steps.probabilities(logits[:, 0], table)[:, None]
+    else:
+        probs = torch.stack([own(row) for own, row in zip(filters, logits, strict=True)])
+        tokens = draw(probs, uniform)
+    return probs + torch.nn.functional.one_hot(tokens, common.VOCABULARY)
 
 
 def head_loss(device: torch.device, dtype: torch.dtype, compiles: bool) -> Tensor:
@@ -233,13 +242,16 @@ def check_head_and_loop(job: Job) -> None:
 
 
 def check_filters(job: Job) -> None:
-    for settings in ({}, {"p_nucleus": 0.9}, {"top_k": 40_000, "p_nucleus": 0.5, "temperature": 0.7}):
-        job.compare(
-            f"filter and draw, {settings}",
-            1e-6,
-            bind(drawn, job.device, settings),
-            bind(drawn, CPU, settings),
-        )
+    mixed = (
+        TokenFilter(0.7, 40_000, 0.5),
+        TokenFilter(),
+        TokenFilter(0),
+        TokenFilter(1.3, None, 0.3, "within"),
+    )
+    batches = {"no filter": (TokenFilter(),), "a nucleus": (TokenFilter(p_nucleus=0.9),), "several": mixed}
+    for name, filters in batches.items():
+        ours, exact = bind(drawn, job.device, filters, True), bind(drawn, CPU, filters, False)
+        job.compare(f"filter and draw, {name}", 1e-6, ours, exact)
 
 
 def check_short_flex(job: Job) -> None:

@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 import torch
 
+import bd3lm
 from bd3lm import UserError
 from bd3lm.data.batch import Role
 from bd3lm.models.attention import flash, flex, sdpa
 from bd3lm.models.attention.backends import choose_backend
 from bd3lm.models.attention_mask import CLEAN, NOISY, AttentionLayout, Window, dense_mask
 from tests import flash_stand_in, reference
+from tests.checkpoints.test_families import OPEN
 from tests.helpers import counting_compiler, make_batch
 
 CPU = torch.device("cpu")
@@ -134,20 +136,28 @@ def test_compiled_flex_agrees_with_sdpa():
 )
 def test_a_back_end_that_cannot_serve_is_refused_by_name(fake_flash, backend, task, message):
     with pytest.raises(UserError, match=f"{backend}.*{message}"):
-        choose_backend(backend, task, "blocks", CPU, torch.bfloat16, 16)
+        choose_backend(backend, task, "blocks", CPU, torch.bfloat16, frozenset([16]))
 
 
 def test_auto_on_a_gpu_prefers_the_fast_paths(fake_flash):
     cases = [("training", "blocks"), ("training", "causal"), ("decoding", "full"), ("decoding", "blocks")]
-    chosen = [choose_backend("auto", *case, torch.device("cuda"), torch.bfloat16, 64) for case in cases]
+    chosen = [
+        choose_backend("auto", *case, torch.device("cuda"), torch.bfloat16, frozenset([64])) for case in cases
+    ]
     assert chosen == ["flex", "flash", "flash", "sdpa"]
+
+
+def test_a_back_end_must_serve_the_heads_of_every_layer(monkeypatch):
+    network = bd3lm.load(OPEN / "diffusion-gemma").network  # Its heads have 8 and 16 features.
+    monkeypatch.setattr(type(network), "device", torch.device("cuda"))
+    assert network.backend_for("training", "blocks") == "sdpa"
 
 
 def test_triton_decodes_only_when_it_is_asked_for_and_can(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
 
     def choose(requested, task, dtype=torch.bfloat16, head_dim=64, device="cuda"):
-        return choose_backend(requested, task, "blocks", torch.device(device), dtype, head_dim)
+        return choose_backend(requested, task, "blocks", torch.device(device), dtype, frozenset([head_dim]))
 
     assert [choose("triton", "decoding"), choose("triton", "training"), choose("auto", "decoding")] == [
         "triton",
@@ -205,7 +215,7 @@ def test_torchs_own_kernel_serves_where_flash_attn_is_absent(monkeypatch, kind):
     expected = sdpa.TiledSDPA(layout, 40, CPU).attend(*inputs)
     torch.testing.assert_close(plan.attend(*inputs), expected, atol=0.01, rtol=0.01)
     with pytest.raises(UserError, match="needs flash-attn"):
-        choose_backend("flash", "decoding", "full", CPU, torch.float16, 16)
+        choose_backend("flash", "decoding", "full", CPU, torch.float16, frozenset([16]))
 
 
 def test_flash_attns_autograd_function_does_not_break_the_graph(fake_flash, monkeypatch):
@@ -228,5 +238,5 @@ def test_flash_attns_autograd_function_does_not_break_the_graph(fake_flash, monk
 def test_a_choice_is_announced_once_for_all_patterns_and_types(caplog):
     with caplog.at_level("INFO", "bd3lm"):
         for pattern, dtype in (("blocks", torch.float32), ("causal", torch.bfloat16)):
-            choose_backend("auto", "training", pattern, CPU, dtype, 16)
+            choose_backend("auto", "training", pattern, CPU, dtype, frozenset([16]))
     assert caplog.messages == ["Attention for training on cpu: sdpa."]

@@ -1,5 +1,6 @@
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -87,6 +88,53 @@ def test_an_engines_graphs_follow_the_filter_the_length_the_weights_and_hooks(mo
     assert samples(make_model()) == expected
 
 
+FILTERS = [
+    {"temperature": 0.6, "p_nucleus": 0.8, "top_k": 9},
+    {"temperature": 0},
+    {"temperature": 1.7},
+    {"top_k": 2},
+    {"p_nucleus": 0.5, "nucleus_rule": "within"},
+]
+
+
+def served(engine, filters):
+    for seed, own in enumerate(filters):
+        engine.add_request("ab", SamplingParams(seed=seed, length=16, var_length=False, **own))
+    return [sample.token_ids for _, sample in sorted(finish(engine).items())]
+
+
+@pytest.mark.parametrize("reveal", ["bd3lm", "confidence", "speculative"])
+def test_rows_with_different_filters_share_a_graph(monkeypatch, reveal):
+    model = make_model()
+    expected = served(Engine(model, batch_size=1, reveal=reveal), FILTERS)
+    captured = graph_stand_in.install(monkeypatch)
+    monkeypatch.setattr(runner, "_MAX_FILTER_ROWS", 16)  # So that filters run outside a graph too.
+    assert served(Engine(model, batch_size=6, reveal=reveal), FILTERS) == expected
+    assert reveal != "bd3lm" or sum(graph.replays for graph in captured) == 16 // 4
+
+
+def test_new_numbers_in_a_filter_capture_and_compile_nothing(monkeypatch):
+    model, other = make_model(n_blocks=1), [{"temperature": 1.4, "p_nucleus": 0.6, "top_k": 4}]
+    expected = served(Engine(model, batch_size=2), other)
+    graph_stand_in.install(monkeypatch, compiles=True)
+    monkeypatch.setattr(graphs, "capture", captures := mock.Mock(wraps=graph_stand_in.without_recording))
+    compiled, engine = counting_compiler(monkeypatch), Engine(model, batch_size=2)
+    assert served(engine, FILTERS[:1]) != expected
+    counts = captures.call_count, len(compiled)
+    assert served(engine, other) == expected
+    assert (captures.call_count, len(compiled)) == counts and all(counts)
+
+
+def test_a_rule_that_asks_for_ever_fewer_positions_compiles_one_pass(monkeypatch):
+    graph_stand_in.install(monkeypatch, compiles=True)
+    monkeypatch.setattr(graphs, "capture", graph_stand_in.without_recording)
+    compiled = counting_compiler(monkeypatch)
+    (sample,) = BD3LMSampler(reveal="ordered", order="margin", length=8).generate(
+        make_model(n_blocks=1), seed=0
+    )
+    assert (sample.nfe, len(compiled)) == (7, 1)
+
+
 def test_two_streams_of_one_model_do_not_share_a_cache(monkeypatch):
     model, sampler = make_model(), BD3LMSampler()
     expected = [sampler.generate(model, seed=seed)[0] for seed in (0, 1)]
@@ -133,6 +181,17 @@ def test_the_pass_is_compiled_once_for_all_widths_and_lengths(monkeypatch, fake_
     compiled = counting_compiler(monkeypatch)
     assert [generate(model, compile=True, **each) for each in options] == expected
     assert len(compiled) == 2  # The pass; and the filter with the draw.
+
+
+def test_a_block_as_long_as_its_request_is_compiled_once_for_all_lengths(monkeypatch):
+    model = make_model("mdlm", length=32, n_blocks=1, grid="prompt")
+    options = [{"max_new_tokens": n, "prompts": ["abc"]} for n in (5, 9, 20)]
+    expected = [generate(model, **each) for each in options]
+    graph_stand_in.install(monkeypatch, compiles=True)
+    monkeypatch.setattr(graphs, "capture", graph_stand_in.without_recording)
+    compiled = counting_compiler(monkeypatch)
+    assert [generate(model, **each) for each in options] == expected
+    assert len(compiled) == 2
 
 
 def test_a_compiler_that_fails_names_its_switch(monkeypatch):

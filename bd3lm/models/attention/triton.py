@@ -9,10 +9,10 @@ from bd3lm.models.attention import flash
 from bd3lm.models.fast.kernels import ops
 
 
-def unavailable(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+def unavailable(device: torch.device, dtype: torch.dtype, head_dims: frozenset[int]) -> str | None:
     """Return why the kernels cannot run here, if they cannot. They need what FlashAttention needs."""
-    if head_dim not in (16, 32, 64, 128):
-        return f"it needs heads of 16, 32, 64 or 128 features, not {head_dim}"
+    if others := head_dims - {16, 32, 64, 128}:
+        return f"it needs heads of 16, 32, 64 or 128 features, not {max(others)}"
     return flash.unavailable(device, dtype)
 
 

@@ -9,15 +9,16 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.sym_node import DynamicInt
 
 from bd3lm.models.fast.compiling import compiled
-from bd3lm.models.fast.kernels import ops
 from bd3lm.models.kv_cache import CacheLayout, KVCache
 from bd3lm.models.network import Network
 from bd3lm.models.weights import has_hooks
 from bd3lm.samplers.block import Block, Write
 from bd3lm.samplers.cuda_graphs.capture import Graphs
-from bd3lm.samplers.filters import TokenFilter, draw
+from bd3lm.samplers.cuda_graphs.filters import FilterSteps, tabulate
+from bd3lm.samplers.filters import TokenFilter
 from bd3lm.samplers.params import EngineSettings
 from bd3lm.samplers.rules.base import RevealRule
 from bd3lm.samplers.runner import DecodeInputs, ForwardPass, ModelRunner
@@ -28,6 +29,9 @@ _MIN_SPAN = 128  # The fewest cache columns that a pass attends to. The span dou
 _MAX_SERIES = 16  # The most passes in one graph.
 # With more rows of logits than these, launches take little of the time, and a graph would keep much memory.
 _MAX_PASS_ROWS, _MAX_FILTER_ROWS = 1024, 64
+# Launches cost more than memory here, so kernels are fused for any saving at all. Inductor splits the softmax
+# over a vocabulary, and would warn that it then cannot use its online form.
+_INDUCTOR: dict[str, Any] = {"score_fusion_memory_threshold": 1, "online_softmax": False}
 
 
 def _power_of_two(n: int) -> int:
@@ -49,19 +53,19 @@ def whole_pass(
 
 
 def fill_in(
-    token_filter: TokenFilter, backend: str, logits: Tensor, uniform: Tensor, tokens: Tensor, target: Tensor
+    steps: FilterSteps,
+    backend: str,
+    table: Tensor,
+    logits: Tensor,
+    uniform: Tensor,
+    tokens: Tensor,
+    target: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """Return `tokens` with a draw at `target`, and the largest logits, which tell whether all were finite."""
-    largest = logits.amax(-1)
-    if not token_filter.temperature:
-        drawn = logits.argmax(-1)
-    elif backend == "triton":
-        nucleus = token_filter.temperature, token_filter.p_nucleus, token_filter.nucleus_rule == "within"
-        drawn = ops.draw(token_filter.keep_top_k(logits), largest, uniform, *nucleus)
-    else:
-        drawn = draw(token_filter(logits), uniform)
+    logits = logits[:, 0]
+    drawn = steps.draw(logits, table, uniform[:, 0], backend)
     is_target = torch.arange(tokens.shape[1], device=tokens.device) == target
-    return torch.where(is_target, drawn, tokens), largest
+    return torch.where(is_target, drawn[:, None], tokens), logits.amax(-1)
 
 
 def _module_state(network: Network) -> list[object]:
@@ -109,11 +113,12 @@ class GraphRunner(ModelRunner):
 
     def _grow_cache(self, cache: KVCache, columns: int) -> None:
         self._forget_graphs()
-        cache.grow(self._padded_span(columns))
+        # A span that filled the cache would be contiguous, and the pass would be compiled again for that.
+        cache.grow(self._padded_span(columns) + 16)
 
     def _call(self, function: Callable[..., Any], *args: Any, dynamic: bool | None = None) -> Any:
-        if self._compiles:  # Launches cost more than memory here, so kernels are fused for any saving at all.
-            function = compiled(function, "sampling.compile=false", dynamic, score_fusion_memory_threshold=1)
+        if self._compiles:
+            function = compiled(function, "sampling.compile=false", dynamic, **_INDUCTOR)
         return function(*args)
 
     def _logits(
@@ -129,9 +134,13 @@ class GraphRunner(ModelRunner):
     ) -> Tensor:
         tokens, previous = inputs.join(tokens), inputs.join_previous(previous)
         cache, varying = self.cache, [(wanted, 1)]
-        if cache is not None:  # One compiled pass then serves all widths, spans and capacities.
-            varying += [(key_columns, 0), (tokens, 1), *((store, 2) for store in cache.keys + cache.values)]
-            varying += [] if previous is None else [(previous, 1)]
+        if cache is not None or self.config.variable_length_block:
+            # One compiled pass then serves all widths, spans and capacities.
+            varying += [(key_columns, 0), (tokens, 1)] + ([] if previous is None else [(previous, 1)])
+        if cache is not None:
+            varying += [(store, 2) for store in cache.keys + cache.values]
+        elif self.config.variable_length_block and self._compiles:
+            layout = CacheLayout(DynamicInt(layout.block_size), DynamicInt(layout.clean_block))
         for tensor, dim in varying:
             if tensor.shape[dim] > 1:
                 torch._dynamo.maybe_mark_dynamic(tensor, dim)
@@ -163,17 +172,20 @@ class GraphRunner(ModelRunner):
                 self._outputs[kind] = logits.new_empty(logits.shape)
             return self._outputs[kind].copy_(logits)
 
-        if spare := _power_of_two(n) - n:
+        if spare := _power_of_two(max(n, 2)) - n:  # The compiler treats a size of 1 apart from all others.
             wanted = F.pad(wanted, (0, spare))
         logits = self._passes((layout, span), slots, one_pass, tokens, wanted, rate, self.previous, *inputs)
         return logits[:rows, :n].clone()
 
-    def filter(self, token_filter: TokenFilter, logits: Tensor) -> Tensor:
-        """Apply a filter for a rule that chooses by the logits."""
-        rows = logits.shape[:-1].numel()
+    def filter(self, filters: tuple[TokenFilter, ...], logits: Tensor) -> Tensor:
+        """As `Block.filter`, for a rule that chooses by the logits."""
+        flat, (steps, table) = logits.flatten(0, -2), tabulate(filters)
+        rows, table = len(flat), table.repeat(len(flat) // len(table), 0)
         if not 0 < rows <= _MAX_FILTER_ROWS or logits.device != self.device:
-            return token_filter(logits)
-        probs = self._filters(token_filter, _power_of_two(rows), token_filter, logits.reshape(rows, -1))
+            table_there = torch.from_numpy(table).to(logits.device, non_blocking=True)
+            return steps.probabilities(flat, table_there).reshape(logits.shape)
+        size = _power_of_two(rows)
+        probs = self._filters(steps, size, steps.probabilities, flat, np.resize(table, (size, 4)))
         return probs[:rows].reshape(logits.shape).clone()
 
     def unmask_in_order(
@@ -197,7 +209,8 @@ class GraphRunner(ModelRunner):
         self, block: Block, marked: np.ndarray, uniform: np.ndarray, rates: np.ndarray, noisy: bool
     ) -> Iterator[None]:
         """Replay all passes as one graph. `marked` is (passes, rows, block size), with up to one a row."""
-        (count, rows, _), token_filter, layout = marked.shape, block.token_filter, self.layout
+        (count, rows, _), layout, slots = marked.shape, self.layout, len(self.nfe)
+        filter_steps, table = tabulate(block.filters)
         positions, chosen = marked.argmax(2, keepdims=True), marked.sum(2, keepdims=True) > 0
         levels, targets = uniform[np.arange(rows)[:, None], positions], np.where(chosen, positions, -1)
         width = block.masked.shape[1] if noisy else 0
@@ -213,7 +226,7 @@ class GraphRunner(ModelRunner):
         steps = itertools.chain(*zip(columns, times, levels, targets, strict=True))
         span, n = self._padded_span(max(first.span(), later.span())), len(first)
 
-        def series(tokens: Tensor, *values: Any) -> tuple[Tensor, Tensor]:
+        def series(tokens: Tensor, table: Tensor, *values: Any) -> tuple[Tensor, Tensor]:
             key_columns, states, largest = torch.arange(span, device=self.device), [], []
             inputs = DecodeInputs(*values[:n])
             for at in range(2 * n, len(values), 4):
@@ -221,23 +234,17 @@ class GraphRunner(ModelRunner):
                 logits = self._logits(
                     self.forward_pass, layout, key_columns, inputs, tokens[:, :width], column, rate
                 )
-                tokens, peak = self._call(
-                    fill_in,
-                    token_filter,
-                    self.forward_pass.backend,
-                    logits,
-                    level,
-                    tokens,
-                    target,
-                    dynamic=False,
-                )
+                if self.config.variable_length_block:
+                    torch._dynamo.maybe_mark_dynamic(tokens, 1)
+                how = filter_steps, self.forward_pass.backend, table
+                tokens, peak = self._call(fill_in, *how, logits, level, tokens, target, dynamic=False)
                 states.append(tokens)
                 largest.append(peak)
                 inputs = DecodeInputs(*values[n : 2 * n])
             return torch.stack(states), torch.stack(largest).amax()
 
-        variant = layout, span, token_filter, width
-        states, largest = self._passes(variant, len(self.nfe), series, block.tokens, *first, *later, *steps)
+        variant, table = (layout, span, filter_steps, width), np.resize(table, (slots, 4))
+        states, largest = self._passes(variant, slots, series, block.tokens, table, *first, *later, *steps)
         states, sent = states[:, :rows].clone(), block.send(positions)
         block.largest_logits.append(largest.clone())
         for tokens, *write in zip(states, sent, states.gather(2, sent), block.send(chosen), strict=True):

@@ -17,33 +17,40 @@ from bd3lm.models.fast.kernels.launching import launch, wait_for_inputs
 _MOST_CHUNKS, _BITS, _WARPS = 128, 4, 4
 
 
-def draw(
-    logits: Tensor, largest: Tensor, uniform: Tensor, temperature: float, p_nucleus: float, within: bool
-) -> Tensor:
-    """Map logits (..., vocabulary) to tokens (...). `largest` is each row's largest logit."""
-    flat = logits.flatten(0, -2).contiguous()
-    rows, size = flat.shape
+def draw(logits: Tensor, largest: Tensor, uniform: Tensor, table: Tensor, has_nucleus: bool) -> Tensor:
+    """Map logits (rows, vocabulary) to tokens (rows,). `largest` is each row's largest logit.
+
+    A row's line of the `table`, (rows, 4) in float64, begins with its temperature, its nucleus, and 1 if
+    its rule is `within`.
+    """
+    rows, size = logits.shape
     chunk = max(triton.next_power_of_2(size) // _MOST_CHUNKS, 128)
-    n_chunks, rounds = triton.cdiv(size, chunk), triton.cdiv(32, _BITS) if p_nucleus < 1 else 0
+    n_chunks, rounds = triton.cdiv(size, chunk), triton.cdiv(32, _BITS) if has_nucleus else 0
     padded = triton.next_power_of_2(n_chunks)
-    masses = flat.new_empty(rows, rounds + 1, padded, 2**_BITS, dtype=torch.float64)
-    edges = flat.new_empty(rows, rounds + 1, dtype=torch.long)
-    tokens = logits.new_empty(logits.shape[:-1], dtype=torch.long)
-    shared = flat, largest.contiguous(), masses, edges, temperature, p_nucleus
+    masses = logits.new_empty(rows, rounds + 1, padded, 2**_BITS, dtype=torch.float64)
+    edges = logits.new_empty(rows, rounds + 1, dtype=torch.long)
+    tokens = logits.new_empty(rows, dtype=torch.long)
+    shared = logits.contiguous(), largest.contiguous(), masses, edges, table.contiguous()
     options: dict[str, Any] = {
         "SIZE": size,
         "CHUNK": chunk,
         "CHUNKS": padded,
         "ROUNDS": rounds,
         "BITS": _BITS,
+        "num_warps": _WARPS,
     }
-    options |= {"WITHIN": within, "num_warps": _WARPS}
     for number in range(rounds + 1):
         # The first does not start early, so that all the others may read the logits before they wait.
         stage = {"IS_FIRST": number == 0, "IS_LAST": number == rounds, "starts_early": number > 0}
         launch(_search, (rows, n_chunks), *shared, number, **stage, **options)
     launch(_pick, (rows,), *shared, uniform.contiguous(), tokens, **options)
     return tokens
+
+
+@triton.jit
+def _filter_of_row(table: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    line = table + 4 * tl.program_id(0)
+    return tl.load(line), tl.load(line + 1), tl.load(line + 2) > 0
 
 
 @triton.jit
@@ -69,8 +76,7 @@ def _search(
     largest: tl.tensor,
     masses: tl.tensor,
     edges: tl.tensor,
-    temperature: tl.float64,
-    p_nucleus: tl.float64,
+    table: tl.tensor,
     number: tl.tensor,
     IS_FIRST: tl.constexpr,
     IS_LAST: tl.constexpr,
@@ -79,7 +85,6 @@ def _search(
     CHUNKS: tl.constexpr,
     ROUNDS: tl.constexpr,
     BITS: tl.constexpr,
-    WITHIN: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
     """Take the bits that the last round found, and weigh this chunk's tokens for each value of the next ones.
@@ -88,6 +93,7 @@ def _search(
     """
     DIGITS: tl.constexpr = 2**BITS
     row, chunk, digit, chunks = tl.program_id(0), tl.program_id(1), tl.arange(0, DIGITS), tl.arange(0, CHUNKS)
+    temperature, p_nucleus, is_within = _filter_of_row(table)
     keys, weights = _read(logits, largest, temperature, chunk, SIZE, CHUNK)
     masses += row * (ROUNDS + 1) * CHUNKS * DIGITS
     edges += row * (ROUNDS + 1)
@@ -102,7 +108,7 @@ def _search(
         )
         whole, edge = tl.load(masses + chunks * DIGITS, is_chunk, 0.0), tl.load(edges + number - 1)
         sums, wanted = tl.sum(found, 0), p_nucleus * tl.sum(whole)
-        is_enough = sums > wanted if WITHIN else sums >= wanted
+        is_enough = tl.where(is_within, sums > wanted, sums >= wanted)
         edge += tl.max(tl.where(is_enough, digit, 0)).to(tl.int64) << n_open
     tl.store(edges + number, edge, chunk == 0)
     masses += (number * CHUNKS + chunk) * DIGITS
@@ -132,8 +138,7 @@ def _pick(
     largest: tl.tensor,
     masses: tl.tensor,
     edges: tl.tensor,
-    temperature: tl.float64,
-    p_nucleus: tl.float64,
+    table: tl.tensor,
     uniform: tl.tensor,
     tokens: tl.tensor,
     SIZE: tl.constexpr,
@@ -141,7 +146,6 @@ def _pick(
     CHUNKS: tl.constexpr,
     ROUNDS: tl.constexpr,
     BITS: tl.constexpr,
-    WITHIN: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
     """Draw a chunk, and then a token in it. Of the tokens at the edge, those with the lower ids stay."""
@@ -150,6 +154,7 @@ def _pick(
     is_chunk = chunks * CHUNK < SIZE
     masses += (row * (ROUNDS + 1) * CHUNKS + chunks) * DIGITS
     last = masses + ROUNDS * CHUNKS * DIGITS
+    temperature, p_nucleus, is_within = _filter_of_row(table)
 
     wait_for_inputs(OVERLAPS)
     whole, above = tl.load(masses, is_chunk, 0.0), tl.load(last, is_chunk, 0.0)
@@ -157,7 +162,7 @@ def _pick(
     edge, level = tl.load(edges + row * (ROUNDS + 1) + ROUNDS), tl.load(uniform + row)
     tie_weight, mass_above = tl.max(tie_weights), tl.sum(above)
     room = (p_nucleus * tl.sum(whole) - mass_above) / tl.where(tie_weight > 0, tie_weight, 1.0)
-    n_kept = tl.floor(room) if WITHIN else tl.ceil(room)
+    n_kept = tl.where(is_within, tl.floor(room), tl.ceil(room))
     n_kept = tl.maximum(n_kept, (mass_above == 0).to(tl.float64))  # The likeliest token always stays.
     kept = tl.minimum(tl.maximum(n_kept - (tl.cumsum(ties, 0) - ties), 0.0), ties)
     shares = above + kept * tie_weight

@@ -45,12 +45,10 @@ for _op in (project_qkv, finish_block):
 
 
 @torch.library.custom_op("bd3lm::draw", mutates_args=())
-def draw(
-    logits: Tensor, largest: Tensor, uniform: Tensor, temperature: float, p_nucleus: float, within: bool
-) -> Tensor:
+def draw(logits: Tensor, largest: Tensor, uniform: Tensor, table: Tensor, has_nucleus: bool) -> Tensor:
     from bd3lm.models.fast.kernels import nucleus
 
-    return nucleus.draw(logits, largest, uniform, temperature, p_nucleus, within)
+    return nucleus.draw(logits, largest, uniform, table, has_nucleus)
 
 
 @draw.register_fake
