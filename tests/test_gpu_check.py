@@ -18,7 +18,7 @@ from bd3lm.diffusion.noise.full import Full
 from bd3lm.models import attention_mask
 from benchmarks import common
 from benchmarks.gpu_check import __main__ as runner
-from benchmarks.gpu_check import results, table, training_speed, values, warm_up
+from benchmarks.gpu_check import commands, results, table, training_speed, values, warm_up
 from benchmarks.gpu_check.jobs import Job
 from tests import graph_stand_in
 from tests.helpers import ROOT, make_model
@@ -86,7 +86,7 @@ def test_a_job_runs_in_a_process_of_its_own(monkeypatch, tmp_path):
     monkeypatch.chdir(ROOT)
     arguments = argparse.Namespace(device=CPU, results=tmp_path)
     assert runner.run_process("values", "sampling filters", arguments, time.time() + 120)
-    assert [line.get("error") for line in results.read_folder(tmp_path)] == [0, 0, 0, None]
+    assert [line.get("error") for line in results.read_folder(tmp_path)] == [*[pytest.approx(0)] * 3, None]
 
 
 @pytest.mark.parametrize(("patience", "expected"), [(60, ["compiled", "timed"]), (0, ["timed", "compiled"])])
@@ -165,3 +165,13 @@ def test_the_tables_hold_shares_and_ratios_and_replace_only_their_part_of_a_page
         "| A pass | 7 | 9 | 0 | 0 | 0 | 3 | 1.0 |",
         "| `stage` | 1 | 5 of 6 | 42 |",
     } < set(lines)
+
+
+@pytest.mark.parametrize("group", ["algo", "sampling", "process"])
+def test_each_algo_rule_and_process_is_checked(group):
+    lines = [commands.DFLASH]
+    for training, rules in commands.MODELS.values():
+        lines += [training, *rules.values()]
+    lines += commands.DRAFTING.values()
+    named = {word.split("=")[1] for word in " ".join(lines).split() if word.startswith(f"{group}=")}
+    assert named == {path.stem for path in (ROOT / "bd3lm/configs" / group).glob("*.yaml")}

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 import bd3lm
+from bd3lm.checkpoints.exports.modeling_block_diffusion import BlockDiffusionModel
 from bd3lm.data.tokenizer import Tokenizer
 from bd3lm.models.architectures import model_class
 from benchmarks.gpu_check.engine import check_warm_rules
@@ -42,9 +43,12 @@ JOINT = AR | {"one-pass": SELF + "true", "two-pass": SELF + "false"}
 DIT = "data.tokenizer=bytes model.n_blocks=2"
 LLAMA = "model=pretrained model.name_or_path={scratch}/llama optim.lr=3e-3"
 EXPERTS = "model=pretrained model.name_or_path={scratch}/qwen3_moe optim.lr=3e-3"
+FAMILY = "checkpoint={scratch}/families"
+WORDS = "data.train={scratch}/words.jsonl model.length=32 optim.lr=3e-3"
+OWN = {"its own sampler": "sampling.prompt=w21"}
 FEW = {name: DIFFUSION[name] for name in ("first-hitting", "confidence")}
 MODELS = {
-    "dit-bd3lm": (DIT, DIFFUSION),
+    "dit-bd3lm": (f"{DIT} algo=bd3lm process=masked", DIFFUSION),
     "dit-mdlm": (f"{DIT} algo=mdlm", DIFFUSION),
     "dit-ar": (f"{DIT} algo=ar", AR),
     "dit-joint": (f"{DIT} algo=joint", DIFFUSION | JOINT),
@@ -53,7 +57,10 @@ MODELS = {
     "dit-complementary": (f"{DIT} noise=complementary algo=mdlm", {}),
     "dit-self-conditioned": (f"{DIT} algo.self_conditioning=true", FEW),
     "dit-certainty": ("{start} algo=certainty", {}),
-    "dit-self-correcting": ("{start} algo=self_correcting", {"editing": "sampling.temperature=1.0"}),
+    "dit-self-correcting": (
+        "{start} algo=self_correcting",
+        {"editing": "sampling=editing sampling.temperature=1.0"},
+    ),
     "dit-sdtt": ("{start} algo=sdtt algo.student_steps=1 algo.round_length=6", {}),
     "llama-bd3lm": (f"{LLAMA} training.activation_checkpointing=true", DIFFUSION),
     "llama-mdlm": (
@@ -62,11 +69,22 @@ MODELS = {
     ),
     "llama-ar": (f"{LLAMA} algo=ar", AR),
     "llama-joint": (f"{LLAMA} algo=joint", DIFFUSION | JOINT),
+    "llama-lora": (f"{LLAMA} model.lora.rank=4 optim.lr=2e-2", {}),
     "experts": (f"{EXPERTS} optim=muon", FEW),
     "experts-lora": (f"{EXPERTS} model.lora.rank=4 optim.lr=2e-2 training.activation_checkpointing=true", {}),
     "gemma": ("model=pretrained model.name_or_path={scratch}/gemma3_text optim.lr=3e-3", FEW),
     "modernbert": ("model=pretrained model.name_or_path={scratch}/modernbert algo=mdlm optim.lr=3e-3", FEW),
     "llama-drafter": (f"{LLAMA} model.lora.noisy_only=true", JOINT),
+    "llada2": (f"{FAMILY}/llada2 {WORDS} block_size=4", OWN),
+    "llada-moe": (f"{FAMILY}/llada-moe {WORDS}", OWN),
+    "diffusion-gemma": (
+        f"{FAMILY}/diffusion-gemma {WORDS} algo=diffusion_gemma model.length=36",
+        {"renoising": "sampling=renoising sampling.max_passes=3 sampling.prompt=w21"},
+    ),
+    "duo": (
+        f"{FAMILY}/duo data.train={{scratch}}/letters.jsonl model.length=8 optim.lr=2e-2",
+        {"ancestral": "sampling.num_steps=3 sampling.length=8"},
+    ),
 }
 TRAINING = (
     "data=files data.train={scratch}/text.jsonl data.valid_fraction=0.1 model.length=64 trainer.max_steps=12 "
@@ -79,9 +97,10 @@ REWARDS = (
     "loader.batch_size=4 loader.global_batch_size=8 lr_scheduler.warmup_steps=0 logging.tensorboard=false"
 )
 DFLASH = (
-    "model=drafter model.name_or_path={scratch}/llama data.train={scratch}/prompts.jsonl "
+    "model=drafter algo=dflash model.name_or_path={scratch}/llama data.train={scratch}/prompts.jsonl "
     "sampling.max_new_tokens=16 sampling.temperature=1.0"
 )
+DRAFTING = {"greedy": "sampling=drafter", "temperature 1": "sampling.temperature=1.0"}
 DFLASH_SHAPES = {"dflash": "model.drafter.vocab_size=128", "dspark": "model.drafter.markov_rank=16"}
 STUDY = (
     "data.train=[{scratch}/text.jsonl,{scratch}/pairs.jsonl] data.weights=[1,1] "
@@ -142,9 +161,13 @@ class Commands:
         (scratch / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
         prompts = (" ".join(rng.choice(words, rng.integers(1, 9))) for _ in range(100))
         (scratch / "prompts.jsonl").write_text("".join(json.dumps({"prompt": x}) + "\n" for x in prompts))
+        for name, parts in (("words", [f" w{n}" for n in range(20, 27)]), ("letters", list("aaabbcd"))):
+            texts = ("".join(rng.choice(parts, rng.integers(5, 30))).strip() for _ in range(400))
+            (scratch / f"{name}.jsonl").write_text("".join(json.dumps({"text": x}) + "\n" for x in texts))
         for name, numbers in (("pairs", range(100)), ("held-out", range(100, 116))):
             pairs = ({"prompt": f"{n} is", "completion": words[n % 7]} for n in numbers)
             (scratch / f"{name}.jsonl").write_text("".join(json.dumps(x) + "\n" for x in pairs))
+        (scratch / "families").symlink_to(Path(__file__).resolve().parents[2] / "tests/fixtures/open")
         for kind in BASES:
             save_base(kind, scratch / kind)
 
@@ -155,15 +178,17 @@ class Commands:
         with contextlib.redirect_stdout(io.StringIO()):
             return bd3lm.run(*words, *folders[: 1 + ("mode=sample" not in words)], callbacks=callbacks)
 
+    def trained(self, model: str, place: str = REFERENCE, *callbacks: Any) -> Any:
+        return self.run(TRAINING, MODELS[model][0], place, **({"callbacks": callbacks} if callbacks else {}))
+
     def checkpoint(self, model: str) -> str:
-        return f"checkpoint={self.run(MODELS[model][0], TRAINING, REFERENCE).folder}"
+        return f"checkpoint={self.trained(model).folder}"
 
     def learned(self, model: str, place: str, *callbacks: Any) -> Tensor:
         """How far validation lies below a uniform guess, with the defaults for the device."""
-        options = {"callbacks": callbacks} if callbacks else {}
-        return torch.tensor(
-            [self.run(MODELS[model][0], TRAINING, place, **options).metrics["val_nelbo"] - math.log(257)]
-        )
+        run = self.trained(model, place, *callbacks)
+        size = bd3lm.load(run.folder, "cpu").config.vocab_size - 1
+        return torch.tensor([run.metrics["val_nelbo"] - math.log(size)])
 
     def rewarded(self, model: str, place: str, *callbacks: Any) -> Tensor:
         """What the rollouts earned, and how far that moved the model."""
@@ -200,7 +225,7 @@ def _compare_training(
 
 
 def check_model(job: Job, model: str, place: str) -> None:
-    """Train, score and sample with each rule."""
+    """Train, score and sample with each rule. Then count what its own sampler does after warming up."""
     commands = Commands(job.scratch)
     _compare_training(job, "train", 0.05, bind(commands.learned, model), place, StepCounts(1, waits=True))
     if "fsdp" in place:  # Only training shards a model.
@@ -210,6 +235,39 @@ def check_model(job: Job, model: str, place: str) -> None:
         # Rounding may turn one draw, and with it the rest of one sample in eight.
         sample = bind(commands.sampled, model, rule)
         job.compare(f"sample, {name}", 0.5, bind(sample, place), bind(sample, REFERENCE))
+    if "strategy" not in place:
+        loaded = bd3lm.load(commands.trained(model).folder, job.device, "bfloat16")
+        fewer = {key: 4 for key in ("num_steps", "max_passes") if key in loaded.config.sampler}
+        check_warm_rules(job, loaded, {"its own sampler": loaded.config.sampler | fewer})
+
+
+def check_other_uses(job: Job, model: str, place: str) -> None:
+    """Embed documents, and run the code of a `transformers` export, in float32."""
+    commands = Commands(job.scratch)
+
+    def embedded(place: str) -> Tensor:
+        folder = commands.run("mode=embed data=run", commands.checkpoint(model), place).folder
+        return torch.from_numpy(np.load(folder / "embeddings.npy"))
+
+    job.compare("embed", 2e-3, bind(embedded, place), bind(embedded, REFERENCE))
+    folder = bd3lm.run(
+        "mode=export",
+        commands.checkpoint(model),
+        "export.keep_diffusion=true",
+        f"hydra.run.dir={job.scratch}/out",
+    ).folder
+    prompt, cpu = torch.tensor([[256, *b"the cat sat"]]), torch.device("cpu")
+
+    @torch.no_grad()
+    def exported(method: str, device: torch.device) -> Tensor:
+        network = BlockDiffusionModel.from_pretrained(folder / "export").to(device)
+        if method == "generate":
+            return network.generate(prompt.to(device), max_new_tokens=12, eos_token_id=[])
+        return network(prompt.to(device)).logits[:, 1:, :257]  # BOS and MASK may have minus infinity.
+
+    for method, tolerance in (("forward", 2e-3), ("generate", 0)):
+        ours, exact = (bind(exported, method, device) for device in (job.device, cpu))
+        job.compare(f"the export's {method}", tolerance, ours, exact)
 
 
 def check_dflash(job: Job, shape: str, place: str) -> None:
@@ -222,7 +280,7 @@ def check_dflash(job: Job, shape: str, place: str) -> None:
 
     _compare_training(job, "train", 0.1, learned, place, StepCounts(1, waits=True))
     folder = commands.run(training, REFERENCE).folder
-    for name, rule in {"greedy": "", "temperature 1": "sampling.temperature=1.0"}.items():
+    for name, rule in DRAFTING.items():
         sample = bind(commands.tokens_of, f"checkpoint={folder}", rule)
         job.compare(f"sample, {name}", 0.5, bind(sample, place), bind(sample, REFERENCE))
     if "strategy" not in place:

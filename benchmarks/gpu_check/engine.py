@@ -32,14 +32,21 @@ CAUSAL_RULES: dict[str, dict[str, Any]] = {
 }
 
 
-def random_requests(count: int, longest_prompt: int, most_tokens: int, **params: Any) -> Requests:
-    rng = np.random.default_rng(0)
-    prompts = [" ".join(map(str, rng.integers(1000, size=n))) for n in rng.integers(1, longest_prompt, count)]
-    lengths = rng.integers(most_tokens // 4, most_tokens, count).tolist()
-    return [
-        (prompt, SamplingParams(seed=seed, max_new_tokens=length, var_length=False, **params))
-        for seed, (prompt, length) in enumerate(zip(prompts, lengths, strict=True))
+def random_requests(count: int, longest_prompt: int, most_tokens: int, seed: int = 0) -> Requests:
+    """Each has a temperature and a nucleus of its own. Another `seed` changes all but the lengths."""
+    sizes, rng = np.random.default_rng(0), np.random.default_rng(seed)
+    prompts = [
+        " ".join(map(str, rng.integers(1000, size=n))) for n in sizes.integers(1, longest_prompt, count)
     ]
+
+    def params(length: int) -> SamplingParams:
+        filters = {"temperature": rng.uniform(0.8, 1.2), "p_nucleus": rng.uniform(0.85, 0.95)}
+        return SamplingParams(
+            seed=int(rng.integers(1000)), max_new_tokens=length, var_length=False, **filters
+        )
+
+    lengths = sizes.integers(most_tokens // 4, most_tokens, count).tolist()
+    return list(zip(prompts, map(params, lengths), strict=True))
 
 
 def serve(engine: Engine, requests: Requests, per_step: int) -> list[int]:
@@ -55,7 +62,10 @@ def serve(engine: Engine, requests: Requests, per_step: int) -> list[int]:
 
 def check_joining(job: Job) -> None:
     """In float32, a request that joins a running batch gets the tokens that it gets alone on the CPU."""
-    requests = random_requests(12, 150, 24, temperature=0)
+    requests = [
+        (prompt, params.model_copy(update={"temperature": 0}))
+        for prompt, params in random_requests(12, 150, 24)
+    ]
 
     def tokens(device: torch.device, batch_size: int) -> Tensor:
         engine = Engine(values.placed("bd3lm", "auto", device), batch_size=batch_size)
@@ -65,9 +75,11 @@ def check_joining(job: Job) -> None:
 
 
 def time_under_load(job: Job) -> None:
-    engine, requests = Engine(small_model(job, "auto"), batch_size=64), random_requests(192, 256, 512)
-    for _ in range(2):  # The cache grows during the first round, which drops its graphs.
-        serve(engine, requests, 2)
+    """The timed requests are new, and only their sizes have been seen. They may capture no graph."""
+    engine = Engine(small_model(job, "auto"), batch_size=64)
+    *earlier, requests = (random_requests(192, 256, 512, seed) for seed in range(3))
+    for each in earlier:  # The cache grows during the first round, which drops its graphs.
+        serve(engine, each, 2)
     counts = Counter[str]()
     with job.alone(), warm_up.counting(counts), common.Stopwatch(job.device) as stopwatch:
         tokens = serve(engine, requests, 2)
@@ -80,12 +92,26 @@ def check_rules(job: Job, algo: str, rules: dict[str, dict[str, Any]]) -> None:
 
 
 def check_warm_rules(job: Job, model: Model, rules: dict[str, dict[str, Any]]) -> None:
-    """A second call of a sampler, with its defaults for the GPU, compiles and captures nothing."""
+    """After a first call, other prompts compile nothing. A call that is repeated captures nothing either."""
     model.optimize_for_decoding()
+    new_tokens = min(24, model.config.length // 2)
+    room = model.config.length - new_tokens - 1
+    first, later = (
+        [[1 + at % 7 for at in range(min(length, room))] for length in lengths]
+        for lengths in ((3, 1, 4, 2), (room, 5, room // 2, 1))
+    )
     for name, rule in rules.items():
         with job.attempt(name):
-            sampler, counts = BD3LMSampler(max_new_tokens=40, var_length=False, **rule), Counter[str]()
-            first = sampler.generate(model, prompts=["1 2 3", "4"], seed=0)
-            with warm_up.counting(counts):
-                counts["changed_samples"] = sampler.generate(model, prompts=["1 2 3", "4"], seed=0) != first
-            job.at_most(f"{name}, after warm-up", counts)
+            sampler = BD3LMSampler(
+                **rule | {"max_new_tokens": new_tokens, "var_length": False, "batch_size": 2}
+            )
+            cold, new, repeated = (Counter[str]() for _ in range(3))
+            with warm_up.counting(cold):
+                sampler.generate(model, prompts=first, seed=0)
+            with warm_up.counting(new):
+                samples = sampler.generate(model, prompts=later, seed=1)
+            with warm_up.counting(repeated):
+                repeated["changed_samples"] = sampler.generate(model, prompts=later, seed=1) != samples
+            repeated["compilations"] += new["compilations"]
+            repeated["ran_without_graphs"] = job.device.type == "cuda" and not cold["captures"]
+            job.at_most(f"{name}, after warm-up", repeated)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch._dynamo
 from torch import Tensor
 
 from bd3lm.errors import first_line
@@ -40,7 +41,8 @@ class Job:
         with (self._folder / "lock").open("w") as self._lock, tempfile.TemporaryDirectory() as scratch:
             self.scratch, self._start = Path(scratch), time.monotonic()
             fcntl.flock(self._lock, fcntl.LOCK_SH)
-            with self.attempt("its work"):
+            # Past its limit of compilations, torch would run a function uncompiled.
+            with self.attempt("its work"), torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
                 work(self)
 
     @contextlib.contextmanager

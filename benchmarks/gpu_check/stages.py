@@ -1,5 +1,6 @@
 """The stages, in order of value. Each maps the names of its jobs to their work, the slowest first."""
 
+import importlib.util
 import itertools
 from collections.abc import Callable
 from functools import partial as bind
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from bd3lm.models.attention import flash
-from benchmarks.gpu_check import commands, decoding_speed, engine, kernels, training_speed, values
+from benchmarks.gpu_check import commands, decoding_speed, engine, kernels, server, training_speed, values
 from benchmarks.gpu_check.jobs import Job
 from benchmarks.gpu_check.results import OUR_AR
 
@@ -17,7 +18,16 @@ Jobs = dict[str, Work]
 BF16, FLOAT32 = torch.bfloat16, torch.float32
 DECODING_BACKENDS = "auto", "triton"
 DRAFTERS = "joint", "drafter"
-NEWER_MODELS = "experts", "experts-lora", "gemma", "modernbert"
+NEWER_MODELS = (
+    "experts",
+    "experts-lora",
+    "gemma",
+    "modernbert",
+    "llada2",
+    "llada-moe",
+    "diffusion-gemma",
+    "duo",
+)
 DRAFTER_MODELS = "llama-joint", "dit-joint", "llama-drafter"
 
 
@@ -105,6 +115,8 @@ def engine_and_rules(device: torch.device) -> Jobs:
         for algo in ("llama", "bd3lm", "mdlm")
     }
     jobs["requests that join"] = engine.check_joining
+    if all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+        jobs["the server"] = server.check_server
     for algo, reveal in (("bd3lm", "speculative"), ("bd3lm", "confidence"), ("mdlm", "bd3lm")):
         jobs[f"sampling {algo} {reveal}"] = _work(values.check_greedy_text, algo, reveal)
     if device.type == "cuda":
@@ -118,7 +130,7 @@ def engine_and_rules(device: torch.device) -> Jobs:
 
 
 def experts(device: torch.device) -> Jobs:
-    """Mixtures of experts, sliding windows and an encoder."""
+    """Mixtures of experts, sliding windows, an encoder, and other groups' checkpoints."""
     jobs = _commands(device, commands.check_model, NEWER_MODELS)
     jobs["training experts"] = _work(values.check_training, "experts", "auto", BF16)
     jobs["decoding experts"] = _work(values.check_decoding, "experts", "auto", BF16)
@@ -135,7 +147,12 @@ def other_commands(device: torch.device) -> Jobs:
     ]
     studies = _commands(device, commands.check_study, ["dit-bd3lm"])
     jobs = _commands(device, commands.check_model, others)
-    return jobs | {f"{name} study": work for name, work in studies.items()}
+    jobs |= {f"{name} study": work for name, work in studies.items()}
+    place = next(iter(commands.placements(device).values()))
+    return jobs | {
+        f"embedding and export {model}": _work(commands.check_other_uses, model, place)
+        for model in ("dit-bd3lm", "llama-bd3lm")
+    }
 
 
 def back_ends(device: torch.device) -> Jobs:

@@ -15,7 +15,8 @@ FOLDER, LIMIT = Path("wheels"), 64 * 2**20
 # An image for PyTorch is expected to have Lightning, transformers and the other dependencies.
 HYDRA = "hydra-core", "omegaconf", "antlr4-python3-runtime"
 PYDANTIC = "pydantic", "pydantic-core", "annotated-types", "typing-inspection", "typing-extensions"
-LACKING = *HYDRA, *PYDANTIC, "backports.zstd", "charset-normalizer", "llguidance"
+SERVER = "fastapi", "starlette", "opentelemetry-api", "uvicorn"
+LACKING = *HYDRA, *PYDANTIC, *SERVER, "backports.zstd", "charset-normalizer", "llguidance"
 WITHOUT_WHEEL = "antlr4-python3-runtime"  # It is pure Python, so one that is built here runs anywhere.
 
 
