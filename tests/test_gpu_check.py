@@ -8,13 +8,10 @@ import threading
 import time
 from collections import Counter
 
-import numpy as np
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from bd3lm import BD3LMSampler
-from bd3lm.diffusion.noise.full import Full
 from bd3lm.models import attention_mask
 from benchmarks import common
 from benchmarks.gpu_check import __main__ as runner
@@ -124,17 +121,16 @@ def test_captures_and_compilations_are_counted(monkeypatch):
     assert (second["captures"], second["compilations"]) == (0, 0)
 
 
-def test_the_arithmetic_of_a_step_is_torchs_count_less_what_no_loss_needs():
-    model = common.our_model("tiny", 4, values.LENGTH, hidden_size=16, n_heads=2, n_blocks=2)
-    rngs = [np.random.default_rng(0)]
-    batch = model.objective.prepare_batch(values.packed(((256,),)), Full(), rngs, 255)
-    with FlopCounterMode(display=False) as counter:
-        model.objective.forward(model.network, batch)["loss"].backward()
-    # Each stream's block b sees b + 1 blocks, and the last layer has only the noisy stream's queries.
-    attention = 12 * 16 * 3 * sum(4 * 4 * (block + 1) for block in range(64))
-    # torch also counts the one target that is padding, and the bias's gradient, which is a product here.
-    products = counter.get_total_flops() - (6 * 16 + 2 * 256) * model.config.vocab_size
-    assert training_speed.arithmetic(model.config, batch) - attention == pytest.approx(products, rel=1e-3)
+def test_training_is_timed_and_counted_for_the_steps_after_the_warm_up(monkeypatch, job):
+    for name, value in (("LENGTH", 16), ("WARM_UP", 1), ("STEPS", 3)):
+        monkeypatch.setattr(training_speed, name, value)
+    sizes = "model.length=16 model.hidden_size=16 model.n_heads=2 model.n_blocks=1 loader.batch_size=2"
+    monkeypatch.setitem(training_speed.RUNS, "run", f"{sizes} loader.global_batch_size=2 noise=full")
+    job.run(lambda job: training_speed.time_ours(job, "run"))
+    (speeds,) = (line["training"] for line in results.read_lines(job.path))
+    # At this width nearly all the arithmetic is the head's: three products for each scored token.
+    per_token = 6 * 16 * common.VOCABULARY
+    assert speeds["flops"] / speeds["tokens_per_second"] == pytest.approx(per_token, rel=0.01)
 
 
 def test_the_tables_hold_shares_and_ratios_and_replace_only_their_part_of_a_page(monkeypatch, job, tmp_path):

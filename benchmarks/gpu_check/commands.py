@@ -192,7 +192,9 @@ class Commands:
 
     def rewarded(self, model: str, place: str, *callbacks: Any) -> Tensor:
         """What the rollouts earned, and how far that moved the model."""
-        metrics = self.run(REWARDS, self.checkpoint(model), place, callbacks=callbacks).metrics
+        # The replay has a stream for each pass of a block. With MDLM's 64, the reference would take minutes.
+        rule = DIFFUSION["ancestral"] if "mdlm" in model else ""
+        metrics = self.run(REWARDS, rule, self.checkpoint(model), place, callbacks=callbacks).metrics
         return torch.tensor([metrics["train_reward"], metrics["train_kl"] ** 0.5])
 
     def scored(self, model: str, place: str) -> Tensor:

@@ -9,9 +9,6 @@ import numpy as np
 import torch
 
 import bd3lm
-from bd3lm.diffusion.streams import NoisedBatch
-from bd3lm.models.attention_mask import dense_mask
-from bd3lm.models.config import ModelConfig
 from benchmarks import common
 from benchmarks.gpu_check import profiles
 from benchmarks.gpu_check.jobs import Job
@@ -22,22 +19,6 @@ RUNS = {
     "The paper's recipe on each of 8 GPUs: AdamW, 4 times 16 rows": "optim=adamw loader.global_batch_size=64",
 }
 ROWS, LENGTH, WARM_UP, STEPS = 16, 1024, 4, 20
-
-
-def arithmetic(config: ModelConfig, batch: NoisedBatch) -> float:
-    """Count the floating-point operations that the products of a forward and a backward pass need.
-
-    That leaves out masked attention scores, logits that no loss reads, and whatever is computed twice.
-    """
-    assert batch.layout is not None and batch.n_outputs is not None
-    width, layers, coords = config.hidden_size, config.n_blocks, batch.layout.coords
-    tokens, outputs = batch.tokens.numel(), len(batch.tokens) * batch.n_outputs
-    pairs = dense_mask(coords, coords).sum((0, 1, 3))
-    # The last layer needs keys and values of all tokens, and the rest only for the outputs.
-    products = (12 * (layers - 1) * tokens + 2 * tokens + 10 * outputs) * width**2
-    attention = 2 * width * int((layers - 1) * pairs.sum() + pairs[-batch.n_outputs :].sum())
-    head = int((batch.all_targets.weight != 0).sum()) * width * config.vocab_size
-    return 6 * (products + attention + head)
 
 
 class _Finished(Exception):
@@ -59,10 +40,11 @@ class _Watched(lightning.Callback):
         if step == -WARM_UP:  # Waiting gives the memory back, so a second warm-up follows.
             self.stack.enter_context(self.job.alone())
         elif step == 0:
+            self.flops = -module.loss.flops
             self.stack.enter_context(self.watch)
         elif step == self.steps:
             self.stack.close()
-            self.flops = sum(arithmetic(module.model.config, part) for part in batch.micro_batches)
+            self.flops += module.loss.flops
             raise _Finished
 
 
@@ -82,8 +64,8 @@ def _train(job: Job, overrides: str, steps: int, watch: contextlib.AbstractConte
 
 
 def _record(job: Job, title: str, stopwatch: common.Stopwatch, tokens: int, flops: float) -> None:
-    """`tokens` are those of all steps, and `flops` those of one."""
-    speeds = {"tokens_per_second": tokens / stopwatch.seconds, "flops": flops * STEPS / stopwatch.seconds}
+    """`tokens` and `flops` are those of all timed steps."""
+    speeds = {"tokens_per_second": tokens / stopwatch.seconds, "flops": flops / stopwatch.seconds}
     job.record(title, training=speeds | {"megabytes": common.peak_megabytes(job.device)})
 
 
@@ -121,7 +103,8 @@ def time_peer(job: Job) -> None:
     width, layers, *_ = common.SIZES["small"]
     per_token = width * (layers * (12 * width + LENGTH + 1) + common.VOCABULARY)
     title = "transformers' GPT-2 with `torch.compile`"
-    _record(job, title, stopwatch, tokens.numel() * STEPS, 6 * per_token * tokens.numel())
+    count = tokens.numel() * STEPS
+    _record(job, title, stopwatch, count, 6 * per_token * count)
 
 
 def time_product(job: Job) -> None:
