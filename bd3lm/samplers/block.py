@@ -142,6 +142,8 @@ class Block:
 
     def filter(self, logits: Tensor) -> Tensor:
         """Map logits (rows, ..., vocabulary) to float64 probabilities, with each row's own filter."""
+        if len(self.filters) not in (1, len(logits)):
+            raise UserError(f"block.filter takes logits for all {len(self.filters)} rows, not {len(logits)}.")
         if graphs := self._engine.graph_runner:
             return graphs.filter(self.filters, logits)
         if len(self.filters) == 1:

@@ -1,6 +1,7 @@
 """From logits to tokens, in float64: float32 noise cuts the tail and flatters perplexity."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ class TokenFilter:
         if not self.temperature:
             probs = torch.zeros_like(logits, dtype=torch.float64)
             return probs.scatter_(-1, likeliest(logits)[..., None], 1.0)
-        scaled = logits = self.keep_top_k(logits)
+        scaled = logits = self._keep_top_k(logits)
         if self.temperature != 1:  # From the largest down, so that it cannot overflow.
             scaled = (logits.double() - logits.amax(-1, keepdim=True)) / self.temperature
         probs = scaled.softmax(-1, dtype=torch.float64)
@@ -35,17 +36,20 @@ class TokenFilter:
             return self._nucleus_by_value(probs)
         return nucleus_by_rank(probs, logits, self.p_nucleus, self.nucleus_rule == "within")
 
-    def keep_top_k(self, logits: Tensor) -> Tensor:
+    def _keep_top_k(self, logits: Tensor) -> Tensor:
+        """Of equal logits at the edge, those with the lower ids stay."""
         if self.top_k is None or self.top_k >= logits.shape[-1]:
             return logits
-        best, index = logits.topk(self.top_k)
-        return torch.full_like(logits, -torch.inf).scatter_(-1, index, best)
+        best = logits.topk(self.top_k).values
+        is_tied, n_tied = logits == best[..., -1:], (best == best[..., -1:]).sum(-1, keepdim=True)
+        is_dropped = (logits < best[..., -1:]) | (is_tied & (is_tied.cumsum(-1) > n_tied))
+        return logits.masked_fill(is_dropped, -torch.inf)
 
     def _nucleus_by_value(self, probs: Tensor) -> Tensor:
         """Do as `nucleus_by_rank` does, on a CPU and without sorting the tail."""
         # Tokens below this floor hold less than 1 - p between them, so the nucleus ends above it.
         ranked = _descending(probs, floor=(1 - self.p_nucleus) / probs.shape[-1] / 2)
-        last, total = _edge(ranked, self.p_nucleus, self.nucleus_rule == "within")
+        last, total = _edge(ranked.cumsum(-1), self.p_nucleus, self.nucleus_rule == "within")
         least = ranked.gather(-1, last)
         dropped = probs < least
         if (ranked.gather(-1, (last + 1).clamp(max=ranked.shape[-1] - 1)) == least).any():
@@ -54,20 +58,28 @@ class TokenFilter:
         return probs.masked_fill_(dropped, 0).div_(total)
 
 
-def nucleus_by_rank(probs: Tensor, logits: Tensor, p: Tensor | float, is_within: Tensor | bool) -> Tensor:
-    """Keep the nucleus. Of equally likely tokens at its edge, those with the lower ids stay."""
+def nucleus_by_rank(
+    probs: Tensor, logits: Tensor, p: Tensor | float, is_within: Tensor | bool, top_k: Tensor | None = None
+) -> Tensor:
+    """Keep the nucleus of each row's `top_k`. Of equal tokens at an edge, those with the lower ids stay."""
     order = logits.argsort(descending=True, stable=True)  # They have half the bits to sort by.
-    last, total = _edge(probs.gather(-1, order), p, is_within)
+    sums = _running_sums(probs.gather(-1, order))
+    last, total = _edge(sums, p, is_within, top_k)
     # Logits are compared, as compiled kernels may each round the same probability differently.
     least = logits.gather(-1, edge := order.gather(-1, last))
     ids = torch.arange(probs.shape[-1], device=probs.device)
     return probs * ((logits > least) | ((logits == least) & (ids <= edge))) / total
 
 
-def _edge(ranked: Tensor, p: Tensor | float, is_within: Tensor | bool) -> tuple[Tensor, Tensor]:
-    """Return the rank of the nucleus's last token, and the nucleus's sum."""
-    sums = _running_sums(ranked)
-    reaches_p = (sums < p).sum(-1, keepdim=True).clamp(max=ranked.shape[-1] - 1)
+def _edge(
+    sums: Tensor, p: Tensor | float, is_within: Tensor | bool, top_k: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """From the running sums, likeliest first, return the rank of the last token that stays, and its sum."""
+    highest: Any = sums.shape[-1] - 1
+    if top_k is not None:
+        highest = (top_k.clamp(max=sums.shape[-1]) - 1).long()
+        p = torch.where(top_k < sums.shape[-1], p * sums.gather(-1, highest), p)
+    reaches_p = (sums < p).sum(-1, keepdim=True).clamp(max=highest)
     is_dropped = (sums.gather(-1, reaches_p) > p) & is_within
     last = (reaches_p - is_dropped.long()).clamp(min=0)
     return last, sums.gather(-1, last)

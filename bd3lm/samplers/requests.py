@@ -96,7 +96,8 @@ class RequestBuilder:
         if p_nucleus == "auto":
             has_few_letters = tokenizer.vocab_size <= MAX_ALPHABET and tokenizer.is_of_characters()
             p_nucleus = 1.0 if config.alphabet or has_few_letters else 0.9
-        self.token_filter = TokenFilter(params.temperature, params.top_k, p_nucleus, params.nucleus_rule)
+        top_k = params.top_k if params.top_k and params.top_k < config.vocab_size else None
+        self.token_filter = TokenFilter(params.temperature, top_k, p_nucleus, params.nucleus_rule)
         self._endings: dict[bool, tuple[set[int], Constraint | None]] = {}
 
     def from_prompt(self, prompt: Prompt | ParsedPrompt) -> Request:

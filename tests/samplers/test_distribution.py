@@ -136,6 +136,11 @@ def test_filters_equal_a_full_sort(monkeypatch, rule, p, sharpness, on_host):
     )
 
 
+def test_of_equal_logits_top_k_keeps_the_lower_ids():
+    logits = torch.zeros(300).index_fill(0, torch.tensor([7, 200]), 1.0)
+    assert TokenFilter(top_k=5)(logits).nonzero().flatten().tolist() == [0, 1, 2, 7, 200]
+
+
 def test_top_k_comes_before_the_nucleus():
     logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log()
     assert TokenFilter(top_k=3, p_nucleus=0.42)(logits).tolist() == [0, 1, 0, 0]

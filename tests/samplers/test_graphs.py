@@ -1,4 +1,5 @@
 import gc
+import itertools
 import weakref
 from unittest import mock
 
@@ -7,7 +8,8 @@ import torch
 
 from bd3lm import BD3LMSampler, Engine, SamplingParams, UserError
 from bd3lm.samplers.cuda_graphs import capture as graphs
-from bd3lm.samplers.cuda_graphs import runner
+from bd3lm.samplers.cuda_graphs import filters, runner
+from bd3lm.samplers.filters import TokenFilter
 from bd3lm.samplers.runner import ModelRunner
 from tests import graph_stand_in
 from tests.helpers import counting_compiler, finish, joint_model, make_model, spy
@@ -97,8 +99,8 @@ FILTERS = [
 ]
 
 
-def served(engine, filters):
-    for seed, own in enumerate(filters):
+def served(engine, settings):
+    for seed, own in enumerate(settings):
         engine.add_request("ab", SamplingParams(seed=seed, length=16, var_length=False, **own))
     return [sample.token_ids for _, sample in sorted(finish(engine).items())]
 
@@ -113,16 +115,35 @@ def test_rows_with_different_filters_share_a_graph(monkeypatch, reveal):
     assert reveal != "bd3lm" or sum(graph.replays for graph in captured) == 16 // 4
 
 
-def test_new_numbers_in_a_filter_capture_and_compile_nothing(monkeypatch):
-    model, other = make_model(n_blocks=1), [{"temperature": 1.4, "p_nucleus": 0.6, "top_k": 4}]
-    expected = served(Engine(model, batch_size=2), other)
+def test_after_one_nucleus_no_filter_captures_or_compiles_anything(monkeypatch):
+    model, others = make_model(n_blocks=1), [*FILTERS, {"p_nucleus": 1.0}, {"top_k": 10**400}]
+    expected = [served(Engine(model, batch_size=2), [own]) for own in others]
     graph_stand_in.install(monkeypatch, compiles=True)
     monkeypatch.setattr(graphs, "capture", captures := mock.Mock(wraps=graph_stand_in.without_recording))
     compiled, engine = counting_compiler(monkeypatch), Engine(model, batch_size=2)
-    assert served(engine, FILTERS[:1]) != expected
+    served(engine, [{"p_nucleus": 0.9}])
     counts = captures.call_count, len(compiled)
-    assert served(engine, other) == expected
+    assert [served(engine, [own]) for own in others] == expected
     assert (captures.call_count, len(compiled)) == counts and all(counts)
+
+
+def test_each_row_gets_its_own_filter_at_any_level_that_serves_it():
+    logits = (2 * torch.randn(2, 301, generator=torch.Generator().manual_seed(0))).round()  # Many ties.
+    settings = itertools.product((0, 0.7), (None, 1, 9, 300), (1.0, 0.83), ("covering", "within"))
+    for pair in itertools.combinations([TokenFilter(*each) for each in settings], 2):
+        expected = torch.stack([own(row) for own, row in zip(pair, logits, strict=True)])
+        for level in {filters.level_for(pair, at_least) for at_least in range(4)}:
+            found = filters.filter_rows(level, logits, torch.from_numpy(filters.tabulate(pair)))
+            assert (found - expected).abs().max() < 1e-12, (pair, level)
+
+
+def test_logits_for_only_some_rows_are_refused_if_the_filters_differ(monkeypatch):
+    graph_stand_in.install(monkeypatch)
+    engine = Engine(make_model(), batch_size=3)
+    for own in FILTERS[:3]:
+        engine.add_request("ab", SamplingParams(**own))
+    with pytest.raises(UserError, match="all 3 rows, not 2"):
+        engine.step(lambda block: block.filter(torch.zeros(2, 9)))
 
 
 def test_a_rule_that_asks_for_ever_fewer_positions_compiles_one_pass(monkeypatch):

@@ -1,72 +1,52 @@
-"""The rows' filters as an input of a graph, so that a new temperature or nucleus needs no new graph."""
+"""The rows' filters as an input of a graph, so that a request with another filter needs no new graph."""
 
 import functools
-from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from bd3lm.models.fast.kernels import ops
 from bd3lm.samplers.filters import TokenFilter, draw, nucleus_by_rank
 
-_SMALLEST_TOP_K = 64
+# A graph is captured for one of these levels. From NUCLEUS on, each serves all filters of the lower ones.
+GREEDY, TEMPERATURE, NUCLEUS, TOP_K = range(4)
 
 
-@dataclass(frozen=True)
-class FilterSteps:
-    """The steps that any row of a batch needs. A graph is captured for these, and reads the numbers.
-
-    Its methods take the `table` of `tabulate`, with a line for each row of the `logits`.
-
-    Attributes:
-        is_greedy: whether all rows are.
-        top_k: a power of two that no row's top-k exceeds, or 0 if no row has one.
-    """
-
-    is_greedy: bool
-    top_k: int
-    has_nucleus: bool
-
-    def probabilities(self, logits: Tensor, table: Tensor) -> Tensor:
-        """Map logits (rows, vocabulary) to what each row's `TokenFilter` gives."""
-        if self.is_greedy:
-            return TokenFilter(temperature=0)(logits)
-        temperature, p_nucleus, is_within, _ = table.split(1, 1)
-        logits = self._keep_top_k(logits, table)
-        probs = ((logits.double() - logits.amax(-1, keepdim=True)) / temperature).softmax(-1)
-        return nucleus_by_rank(probs, logits, p_nucleus, is_within > 0) if self.has_nucleus else probs
-
-    def draw(self, logits: Tensor, table: Tensor, uniform: Tensor, backend: str) -> Tensor:
-        """Draw a token for each row, at its `uniform` number."""
-        if self.is_greedy:
-            return logits.argmax(-1)
-        if backend == "triton":
-            return ops.draw(
-                self._keep_top_k(logits, table), logits.amax(-1), uniform, table, self.has_nucleus
-            )
-        return draw(self.probabilities(logits, table), uniform)
-
-    def _keep_top_k(self, logits: Tensor, table: Tensor) -> Tensor:
-        if not self.top_k:
-            return logits
-        top_k, (best, index) = table[:, 3:], logits.topk(min(self.top_k, logits.shape[-1]))
-        best = best.masked_fill(torch.arange(best.shape[-1], device=best.device) >= top_k, -torch.inf)
-        return torch.full_like(logits, -torch.inf).scatter_(-1, index, best).where(top_k > 0, logits)
+def level_for(filters: tuple[TokenFilter, ...], at_least: int = GREEDY) -> int:
+    """Return the lowest level that serves all the `filters`."""
+    drawing = [own for own in filters if own.temperature]
+    needed = (TOP_K if own.top_k else NUCLEUS if own.p_nucleus < 1 else TEMPERATURE for own in drawing)
+    level = max([at_least, *needed])
+    # Greedy rows are served as a nucleus of one token.
+    return NUCLEUS if level == TEMPERATURE and len(drawing) < len(filters) else level
 
 
 @functools.lru_cache(16)
-def tabulate(filters: tuple[TokenFilter, ...]) -> tuple[FilterSteps, np.ndarray]:
-    """Return the steps, and a line for each filter: its temperature, nucleus, `within` rule and top-k."""
-    table = np.array([_line(each) for each in filters], dtype=np.float64)
-    is_greedy, top_k = not any(each.temperature for each in filters), int(table[:, 3].max())
-    most = max(1 << (top_k - 1).bit_length(), _SMALLEST_TOP_K) if top_k else 0
-    return FilterSteps(is_greedy, most, bool(table[:, 1].min() < 1)), table
+def tabulate(filters: tuple[TokenFilter, ...]) -> np.ndarray:
+    """Return a line for each filter: its temperature, its nucleus, 1 for the rule `within`, and its top-k."""
+
+    def line(own: TokenFilter) -> tuple[float, ...]:
+        if not own.temperature:
+            return 1.0, 1e-300, False, np.inf
+        p_nucleus = own.p_nucleus if own.p_nucleus < 1 else 2.0  # No sum reaches 2, however it is rounded.
+        return own.temperature, p_nucleus, own.nucleus_rule == "within", own.top_k or np.inf
+
+    return np.array(list(map(line, filters)), dtype=np.float64)
 
 
-def _line(each: TokenFilter) -> tuple[float, float, bool, int]:
-    if not each.temperature:  # Beside rows that draw, it is a nucleus of the likeliest token alone.
-        return 1.0, 1e-300, False, 0
-    # No sum reaches 2, so such a row loses no token to rounding when another row has a nucleus.
-    p_nucleus = each.p_nucleus if each.p_nucleus < 1 else 2.0
-    return each.temperature, p_nucleus, each.nucleus_rule == "within", each.top_k or 0
+def filter_rows(level: int, logits: Tensor, table: Tensor) -> Tensor:
+    """Map logits (rows, vocabulary) to what each row's `TokenFilter` gives. `table` has a line for each."""
+    if level == GREEDY:
+        return TokenFilter(temperature=0)(logits)
+    temperature, p_nucleus, is_within, top_k = table.split(1, 1)
+    probs = ((logits.double() - logits.amax(-1, keepdim=True)) / temperature).softmax(-1)
+    return probs if level == TEMPERATURE else nucleus_by_rank(probs, logits, p_nucleus, is_within > 0, top_k)
+
+
+def draw_rows(level: int, logits: Tensor, table: Tensor, uniform: Tensor, backend: str) -> Tensor:
+    """Draw a token for each row, at its `uniform` number."""
+    if level == GREEDY:
+        return logits.argmax(-1)
+    if backend == "triton" and level < TOP_K:
+        return ops.draw(logits, logits.amax(-1), uniform, table, level == NUCLEUS)
+    return draw(filter_rows(level, logits, table), uniform)

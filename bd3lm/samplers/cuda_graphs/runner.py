@@ -1,5 +1,6 @@
 """The model runner in CUDA graphs: single passes, and series of passes that each draw and write a token."""
 
+import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterator
@@ -17,7 +18,15 @@ from bd3lm.models.network import Network
 from bd3lm.models.weights import has_hooks
 from bd3lm.samplers.block import Block, Write
 from bd3lm.samplers.cuda_graphs.capture import Graphs
-from bd3lm.samplers.cuda_graphs.filters import FilterSteps, tabulate
+from bd3lm.samplers.cuda_graphs.filters import (
+    GREEDY,
+    NUCLEUS,
+    TOP_K,
+    draw_rows,
+    filter_rows,
+    level_for,
+    tabulate,
+)
 from bd3lm.samplers.filters import TokenFilter
 from bd3lm.samplers.params import EngineSettings
 from bd3lm.samplers.rules.base import RevealRule
@@ -53,17 +62,11 @@ def whole_pass(
 
 
 def fill_in(
-    steps: FilterSteps,
-    backend: str,
-    table: Tensor,
-    logits: Tensor,
-    uniform: Tensor,
-    tokens: Tensor,
-    target: Tensor,
+    level: int, backend: str, table: Tensor, logits: Tensor, uniform: Tensor, tokens: Tensor, target: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return `tokens` with a draw at `target`, and the largest logits, which tell whether all were finite."""
     logits = logits[:, 0]
-    drawn = steps.draw(logits, table, uniform[:, 0], backend)
+    drawn = draw_rows(level, logits, table, uniform[:, 0], backend)
     is_target = torch.arange(tokens.shape[1], device=tokens.device) == target
     return torch.where(is_target, drawn[:, None], tokens), logits.amax(-1)
 
@@ -93,6 +96,7 @@ class GraphRunner(ModelRunner):
         most = self.config.length + self._extra_columns
         self._max_span = most + -most % _MIN_SPAN
         self._filters = Graphs(self.device)  # Apart from the passes, so that those keep their logits.
+        self._filter_level = GREEDY
         self.refresh()
         if self._compiles:
             log.info("Compiling the decoding pass. sampling.compile=false starts sooner, and runs slower.")
@@ -177,15 +181,22 @@ class GraphRunner(ModelRunner):
         logits = self._passes((layout, span), slots, one_pass, tokens, wanted, rate, self.previous, *inputs)
         return logits[:rows, :n].clone()
 
+    def _level_for(self, filters: tuple[TokenFilter, ...]) -> int:
+        """The level never falls, so that the graphs which exist go on serving."""
+        level = level_for(filters, at_least=self._filter_level)
+        # Only our Triton kernels find a nucleus without sorting. After a sort, top-k costs nothing more.
+        self._filter_level = TOP_K if level == NUCLEUS and self.forward_pass.backend != "triton" else level
+        return self._filter_level
+
     def filter(self, filters: tuple[TokenFilter, ...], logits: Tensor) -> Tensor:
         """As `Block.filter`, for a rule that chooses by the logits."""
-        flat, (steps, table) = logits.flatten(0, -2), tabulate(filters)
-        rows, table = len(flat), table.repeat(len(flat) // len(table), 0)
+        flat, level = logits.reshape(-1, logits.shape[-1]), self._level_for(filters)
+        rows, table = len(flat), tabulate(filters).repeat(len(flat) // len(filters), 0)
         if not 0 < rows <= _MAX_FILTER_ROWS or logits.device != self.device:
             table_there = torch.from_numpy(table).to(logits.device, non_blocking=True)
-            return steps.probabilities(flat, table_there).reshape(logits.shape)
-        size = _power_of_two(rows)
-        probs = self._filters(steps, size, steps.probabilities, flat, np.resize(table, (size, 4)))
+            return filter_rows(level, flat, table_there).reshape(logits.shape)
+        size, function = _power_of_two(rows), functools.partial(filter_rows, level)
+        probs = self._filters(level, size, function, flat, np.resize(table, (size, 4)))
         return probs[:rows].reshape(logits.shape).clone()
 
     def unmask_in_order(
@@ -210,7 +221,7 @@ class GraphRunner(ModelRunner):
     ) -> Iterator[None]:
         """Replay all passes as one graph. `marked` is (passes, rows, block size), with up to one a row."""
         (count, rows, _), layout, slots = marked.shape, self.layout, len(self.nfe)
-        filter_steps, table = tabulate(block.filters)
+        filter_level, table = self._level_for(block.filters), np.resize(tabulate(block.filters), (slots, 4))
         positions, chosen = marked.argmax(2, keepdims=True), marked.sum(2, keepdims=True) > 0
         levels, targets = uniform[np.arange(rows)[:, None], positions], np.where(chosen, positions, -1)
         width = block.masked.shape[1] if noisy else 0
@@ -236,14 +247,14 @@ class GraphRunner(ModelRunner):
                 )
                 if self.config.variable_length_block:
                     torch._dynamo.maybe_mark_dynamic(tokens, 1)
-                how = filter_steps, self.forward_pass.backend, table
+                how = filter_level, self.forward_pass.backend, table
                 tokens, peak = self._call(fill_in, *how, logits, level, tokens, target, dynamic=False)
                 states.append(tokens)
                 largest.append(peak)
                 inputs = DecodeInputs(*values[n : 2 * n])
             return torch.stack(states), torch.stack(largest).amax()
 
-        variant, table = (layout, span, filter_steps, width), np.resize(table, (slots, 4))
+        variant = layout, span, filter_level, width
         states, largest = self._passes(variant, slots, series, block.tokens, table, *first, *later, *steps)
         states, sent = states[:, :rows].clone(), block.send(positions)
         block.largest_logits.append(largest.clone())
