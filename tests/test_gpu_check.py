@@ -86,14 +86,16 @@ def test_a_job_runs_in_a_process_of_its_own(monkeypatch, tmp_path):
     assert [line.get("error") for line in results.read_folder(tmp_path)] == [*[pytest.approx(0)] * 3, None]
 
 
-@pytest.mark.parametrize(("patience", "expected"), [(60, ["compiled", "timed"]), (0, ["timed", "compiled"])])
-def test_a_job_is_timed_when_no_other_works_or_else_fails(monkeypatch, tmp_path, patience, expected):
+@pytest.mark.parametrize(("patience", "hand_over"), [(60, 0), (0, 60), (0, 0)])
+def test_a_job_is_timed_when_no_other_works_or_else_fails(monkeypatch, tmp_path, patience, hand_over):
     monkeypatch.setattr("benchmarks.gpu_check.jobs.PATIENCE", patience)
+    monkeypatch.setattr("benchmarks.gpu_check.jobs.HAND_OVER", hand_over)
+    waits = patience or hand_over
     events, working, timed_out = [], threading.Event(), threading.Event()
 
     def slow(job):
         working.set()
-        timed_out.wait(0.2 if patience else 60)
+        timed_out.wait(0.2 if waits else 60)
         events.append("compiled")
 
     def timed(job):
@@ -106,8 +108,8 @@ def test_a_job_is_timed_when_no_other_works_or_else_fails(monkeypatch, tmp_path,
     working.wait()
     Job("speed", "timed", CPU, tmp_path).run(timed)
     other.join()
-    assert events == expected
-    assert [line["ok"] for line in results.read_folder(tmp_path)] == ([] if patience else [False])
+    assert events == (["compiled", "timed"] if waits else ["timed", "compiled"])
+    assert [line["ok"] for line in results.read_folder(tmp_path)] == ([] if waits else [False])
 
 
 def test_captures_and_compilations_are_counted(monkeypatch):
@@ -161,6 +163,25 @@ def test_the_tables_hold_shares_and_ratios_and_replace_only_their_part_of_a_page
         "| A pass | 7 | 9 | 0 | 0 | 0 | 3 | 1.0 |",
         "| `stage` | 1 | 5 of 6 | 42 |",
     } < set(lines)
+    job.path.write_text("".join(job.path.read_text().splitlines(True)[1:]))
+    with pytest.raises(SystemExit, match=r"has figures for.*Ours"):
+        table.main()
+    assert page.read_text().splitlines() == lines
+    sys.argv.append("--replace")
+    table.main()
+    assert "Ours" not in page.read_text()
+
+
+def test_a_gpus_jobs_are_listed_without_one(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "--list"])
+    runner.main()
+    assert "decoding at batch 64: Our AR, triton" in capsys.readouterr().out
+
+
+def test_a_job_that_never_starts_keeps_its_earlier_results(job, tmp_path):
+    job.record("earlier")
+    assert not runner.run_process(job.stage, job.name, argparse.Namespace(device=CPU, results=tmp_path), 0)
+    assert verdicts(job) == [True]
 
 
 @pytest.mark.parametrize("group", ["algo", "sampling", "process"])

@@ -30,22 +30,23 @@ GIGABYTES_PER_JOB = 4
 def run_process(stage: str, name: str, arguments: argparse.Namespace, deadline: float) -> bool:
     """Run one job, and add its results and its log to the folder. Return whether all of it passed."""
     job, start = Job(stage, name, arguments.device, arguments.results), time.time()
+    if start >= deadline:
+        print(f"FAILED  {name}: The stage's time was up before it started.", flush=True)
+        return False
     job.clear()
     command = [sys.executable, "-u", "-m", __package__, stage, "--job", name]
     command += ["--device", str(arguments.device), "--results", str(arguments.results)]
-    fault = "The stage's time was up before it started."
-    if start < deadline:
-        with job.log.open("w") as log:
-            process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | ONE_CORE)
-        try:
-            status = process.wait(deadline - start)
-            fault = f"It ended with status {status}." if status else ""
-        except subprocess.TimeoutExpired:
-            process.send_signal(signal.SIGABRT)  # `faulthandler` then logs where it was.
-            fault = "The stage's time was up before it ended."
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(2)
-            process.kill()
+    with job.log.open("w") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | ONE_CORE)
+    try:
+        status = process.wait(deadline - start)
+        fault = f"It ended with status {status}." if status else ""
+    except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGABRT)  # `faulthandler` then logs where it was.
+        fault = "The stage's time was up before it ended."
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(2)
+        process.kill()
     job.record("the job", ok=not fault, fault=fault, started=start, ended=time.time())
     lines = results.read_lines(job.path)
     failed = [line for line in lines if not line["ok"]]
@@ -82,8 +83,11 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if unknown := [stage for stage in arguments.stages if stage not in STAGES]:
         parser.error(f"there is no stage {unknown[0]}. The stages are {', '.join(STAGES)}.")
+    if arguments.workers is not None and arguments.workers < 1:
+        parser.error("--workers must be at least 1.")
     try:
-        arguments.device = resolve_device(arguments.device)
+        only_planned = arguments.list and arguments.device == "cuda" and not torch.cuda.is_available()
+        arguments.device = torch.device("cuda") if only_planned else resolve_device(arguments.device)
         re.compile(arguments.only)
     except UserError:
         parser.error(f"torch cannot use --device {arguments.device}. Without a GPU, try --device cpu.")
@@ -98,14 +102,16 @@ def main() -> None:
     torch.set_num_threads(1)  # As in the jobs, so that all results name the same machine.
     stages = {stage: STAGES[stage](device) for stage in arguments.stages or STAGES}
     if arguments.job:
-        (stage,) = stages
+        stage = next((stage for stage, jobs in stages.items() if arguments.job in jobs), None)
+        if stage is None:
+            sys.exit(f"There is no job {arguments.job}. --list shows their names.")
         Job(stage, arguments.job, device, arguments.results).run(stages[stage][arguments.job])
         return
     chosen = {
         stage: [name for name in jobs if re.search(arguments.only, name)] for stage, jobs in stages.items()
     }
     if not any(chosen.values()):
-        sys.exit("No job is chosen. --list shows their names.")
+        sys.exit("No job is chosen. --list shows their names. The stages speed and profile need a GPU.")
     for stage, names in chosen.items():
         if arguments.list:
             print(f"{stage}: {'; '.join(names)}")

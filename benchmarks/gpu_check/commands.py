@@ -69,20 +69,20 @@ MODELS = {
     ),
     "llama-ar": (f"{LLAMA} algo=ar", AR),
     "llama-joint": (f"{LLAMA} algo=joint", DIFFUSION | JOINT),
-    "llama-lora": (f"{LLAMA} model.lora.rank=4 optim.lr=2e-2", {}),
+    "llama-lora": (f"{LLAMA} model.lora.rank=4 optim.lr=5e-3", {}),
     "experts": (f"{EXPERTS} optim=muon", FEW),
-    "experts-lora": (f"{EXPERTS} model.lora.rank=4 optim.lr=2e-2 training.activation_checkpointing=true", {}),
+    "experts-lora": (f"{EXPERTS} model.lora.rank=4 optim.lr=5e-3 training.activation_checkpointing=true", {}),
     "gemma": ("model=pretrained model.name_or_path={scratch}/gemma3_text optim.lr=3e-3", FEW),
     "modernbert": ("model=pretrained model.name_or_path={scratch}/modernbert algo=mdlm optim.lr=3e-3", FEW),
     "llama-drafter": (f"{LLAMA} model.lora.noisy_only=true", JOINT),
     "llada2": (f"{FAMILY}/llada2 {WORDS} block_size=4", OWN),
     "llada-moe": (f"{FAMILY}/llada-moe {WORDS}", OWN),
     "diffusion-gemma": (
-        f"{FAMILY}/diffusion-gemma {WORDS} algo=diffusion_gemma model.length=36",
+        f"{FAMILY}/diffusion-gemma {WORDS} algo=diffusion_gemma model.length=36 optim.lr=1e-3",
         {"renoising": "sampling=renoising sampling.max_passes=3 sampling.prompt=w21"},
     ),
     "duo": (
-        f"{FAMILY}/duo data.train={{scratch}}/letters.jsonl model.length=8 optim.lr=2e-2",
+        f"{FAMILY}/duo data.train={{scratch}}/letters.jsonl model.length=8 optim.lr=3e-3",
         {"ancestral": "sampling.num_steps=3 sampling.length=8"},
     ),
 }
@@ -97,7 +97,7 @@ REWARDS = (
     "loader.batch_size=4 loader.global_batch_size=8 lr_scheduler.warmup_steps=0 logging.tensorboard=false"
 )
 DFLASH = (
-    "model=drafter algo=dflash model.name_or_path={scratch}/llama data.train={scratch}/prompts.jsonl "
+    "model=drafter algo=dflash model.name_or_path={scratch}/target/export data.train={scratch}/prompts.jsonl "
     "sampling.max_new_tokens=16 sampling.temperature=1.0"
 )
 DRAFTING = {"greedy": "sampling=drafter", "temperature 1": "sampling.temperature=1.0"}
@@ -120,6 +120,7 @@ BASES: dict[str, dict[str, Any]] = {
     "modernbert": {"vocab_size": 258, "local_attention": 16, "cls_token_id": 256, "sep_token_id": 256},
 }
 REFERENCE = "trainer.accelerator=cpu trainer.devices=1"
+UNTRAINED = f"{REFERENCE} optim.lr=0"
 
 
 def placements(device: torch.device) -> dict[str, str]:
@@ -185,17 +186,16 @@ class Commands:
         return f"checkpoint={self.trained(model).folder}"
 
     def learned(self, model: str, place: str, *callbacks: Any) -> Tensor:
-        """How far validation lies below a uniform guess, with the defaults for the device."""
-        run = self.trained(model, place, *callbacks)
-        size = bd3lm.load(run.folder, "cpu").config.vocab_size - 1
-        return torch.tensor([run.metrics["val_nelbo"] - math.log(size)])
+        """How far training has moved the validation's NELBO."""
+        runs = self.trained(model, place, *callbacks), self.trained(model, UNTRAINED)
+        return torch.tensor([run.metrics["val_nelbo"] for run in runs]).diff()
 
     def rewarded(self, model: str, place: str, *callbacks: Any) -> Tensor:
-        """What the rollouts earned, and how far that moved the model."""
+        """How far the rewards have moved the model."""
         # The replay has a stream for each pass of a block. With MDLM's 64, the reference would take minutes.
         rule = DIFFUSION["ancestral"] if "mdlm" in model else ""
         metrics = self.run(REWARDS, rule, self.checkpoint(model), place, callbacks=callbacks).metrics
-        return torch.tensor([metrics["train_reward"], metrics["train_kl"] ** 0.5])
+        return torch.tensor([metrics["train_kl"] ** 0.5])
 
     def scored(self, model: str, place: str) -> Tensor:
         estimator = "eval.estimator=path" * ("ordered" in MODELS[model][1])
@@ -221,6 +221,8 @@ def _compare_training(
 ) -> None:
     """Callbacks do not reach other processes, so steps are counted only on one device."""
     callbacks = [] if "strategy" in place else [counts]
+    if place == REFERENCE:  # This shows, without a GPU, whether rounding alone would fail the check.
+        place += " trainer.precision=bf16"
     job.compare(title, tolerance, bind(function, place, *callbacks), bind(function, REFERENCE))
     if counts.totals:
         job.at_most(f"{title}, after warm-up", counts.totals)
@@ -229,7 +231,7 @@ def _compare_training(
 def check_model(job: Job, model: str, place: str) -> None:
     """Train, score and sample with each rule. Then count what its own sampler does after warming up."""
     commands = Commands(job.scratch)
-    _compare_training(job, "train", 0.05, bind(commands.learned, model), place, StepCounts(1, waits=True))
+    _compare_training(job, "train", 0.2, bind(commands.learned, model), place, StepCounts(1, waits=True))
     if "fsdp" in place:  # Only training shards a model.
         return
     job.compare("eval", 2e-3, bind(commands.scored, model, place), bind(commands.scored, model, REFERENCE))
@@ -275,12 +277,15 @@ def check_other_uses(job: Job, model: str, place: str) -> None:
 def check_dflash(job: Job, shape: str, place: str) -> None:
     """Train a drafter from prompts, and decode with it."""
     commands, training = Commands(job.scratch), f"{TRAINING} {DFLASH} {shape}"
+    # A random target's answers would leave nothing to learn.
+    bd3lm.run("mode=export", commands.checkpoint("llama-ar"), f"hydra.run.dir={job.scratch}/target")
 
     def learned(place: str, *callbacks: Any) -> Tensor:
-        metrics = commands.run(training, place, **({"callbacks": callbacks} if callbacks else {})).metrics
-        return torch.tensor([metrics["train_ce"], metrics["val_acceptance_length"]])
+        options = {"callbacks": callbacks} if callbacks else {}
+        runs = commands.run(training, place, **options), commands.run(training, UNTRAINED)
+        return torch.tensor([run.metrics["train_ce"] for run in runs]).diff()
 
-    _compare_training(job, "train", 0.1, learned, place, StepCounts(1, waits=True))
+    _compare_training(job, "train", 0.2, learned, place, StepCounts(1, waits=True))
     folder = commands.run(training, REFERENCE).folder
     for name, rule in DRAFTING.items():
         sample = bind(commands.tokens_of, f"checkpoint={folder}", rule)

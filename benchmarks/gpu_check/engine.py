@@ -75,11 +75,13 @@ def check_joining(job: Job) -> None:
 
 
 def time_under_load(job: Job) -> None:
-    """The timed requests are new, and only their sizes have been seen. They may capture no graph."""
+    """Only the timed requests' lengths have been seen, and not their filters. They may capture no graph."""
     engine = Engine(small_model(job, "auto"), batch_size=64)
     *earlier, requests = (random_requests(192, 256, 512, seed) for seed in range(3))
     for each in earlier:  # The cache grows during the first round, which drops its graphs.
         serve(engine, each, 2)
+    for at, change in ((0, {"temperature": 0}), (1, {"top_k": 50}), (2, {"p_nucleus": 1.0})):
+        requests[at] = requests[at][0], requests[at][1].model_copy(update=change | {"entropy_threshold": 0})
     counts = Counter[str]()
     with job.alone(), warm_up.counting(counts), common.Stopwatch(job.device) as stopwatch:
         tokens = serve(engine, requests, 2)

@@ -20,6 +20,7 @@ from bd3lm.errors import first_line
 from bd3lm.models.fast.timing import machine
 
 PATIENCE = 300
+HAND_OVER = 5  # The seconds in which the job that was timed before may come to its end.
 
 
 class Job:
@@ -55,8 +56,9 @@ class Job:
         fcntl.flock(self._lock, fcntl.LOCK_UN)
         with (self._folder / "turn").open("w") as turn:
             fcntl.flock(turn, fcntl.LOCK_EX)
+            deadline = max(self._start + PATIENCE, time.monotonic() + HAND_OVER)
             while not self._is_alone():
-                if time.monotonic() > self._start + PATIENCE:
+                if time.monotonic() > deadline:
                     self.record("its turn", ok=False, fault="It was timed while another job still worked.")
                     break
                 time.sleep(0.05)

@@ -3,7 +3,6 @@
 import copy
 import functools
 import itertools
-from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -15,7 +14,7 @@ from bd3lm.models.fast import decoding
 from bd3lm.models.fast.kernels import ops
 from bd3lm.models.kv_cache import DecodeCache, DecodeSDPA, KVCache
 from bd3lm.samplers.cuda_graphs.capture import capture
-from bd3lm.samplers.cuda_graphs.filters import tabulate
+from bd3lm.samplers.cuda_graphs.filters import draw_rows, level_for, tabulate
 from bd3lm.samplers.filters import TokenFilter, draw
 from benchmarks import common
 from benchmarks.gpu_check.jobs import Job
@@ -24,7 +23,7 @@ CPU = torch.device("cpu")
 FILTERS = (
     TokenFilter(),
     TokenFilter(p_nucleus=0.9),
-    TokenFilter(0.7, 100, 0.5),
+    TokenFilter(0.7, None, 0.5),
     TokenFilter(1.3, None, 0.3, "within"),
 )
 # Batches in which all rows have one filter, and one in which they differ.
@@ -110,17 +109,14 @@ def draws(
     )
     logits = torch.cat(kinds)
     filters = (filters * len(logits))[: len(logits)]
-    # Which of several equal logits top-k keeps differs between devices, so it is applied here.
-    logits = torch.stack([own.keep_top_k(row) for own, row in zip(filters, logits, strict=True)])
-    filters = tuple(replace(own, top_k=None) for own in filters)
     uniform = torch.rand(len(logits), dtype=torch.float64)
     uniform[0], uniform[-1] = 0, 1 - 2**-53 if filters[-1].p_nucleus < 1 else 0.5
-    steps, table = tabulate(filters)
+    level, table = level_for(filters), tabulate(filters)
     inputs = [x.to(device) for x in (logits, torch.from_numpy(table), uniform)]
 
     def draw_each(rows: int) -> Tensor:
         parts = zip(*(x.split(rows) for x in inputs), strict=True)
-        return torch.cat([steps.draw(x.clone(), lines, level, "triton") for x, lines, level in parts])
+        return torch.cat([draw_rows(level, x.clone(), lines, u, "triton") for x, lines, u in parts])
 
     ours = [draw_each(len(logits))]
     if device.type == "cuda":  # Only in a graph do kernels follow so closely that they overlap.

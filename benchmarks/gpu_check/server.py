@@ -51,12 +51,13 @@ def serving(device: torch.device) -> Iterator[Callable[..., Tensor]]:
 
 
 def check_server(job: Job) -> None:
-    """In float32 it writes the CPU's greedy text. A client's new temperature and nucleus capture no graph."""
+    """In float32 it writes the CPU's greedy text. After one nucleus, no filter captures a graph."""
     with serving(values.CPU) as complete:
         wanted = complete(temperature=0)
     with serving(job.device) as complete:
         job.compare("greedy tokens", 0, lambda: complete(temperature=0), lambda: wanted)
         complete(temperature=0.7, top_p=0.9)
         with warm_up.counting(counts := Counter[str]()):
-            complete(temperature=1.2, top_p=0.8)
+            for options in ({"temperature": 1.2, "top_p": 0.8}, {"top_k": 50}, {"top_p": 1.0}):
+                complete(**options)
         job.at_most("after warm-up", counts)

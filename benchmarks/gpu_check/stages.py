@@ -44,6 +44,11 @@ def _commands(device: torch.device, check: Callable[..., None], models: Any) -> 
     return {f"command {name} {model}": _work(check, model, place) for (name, place), model in places}
 
 
+def _has_fast_kernels(device: torch.device) -> bool:
+    """Without a GPU, `--list` names the jobs of a recent one."""
+    return device.type == "cuda" and not (torch.cuda.is_available() and flash.unavailable(device, BF16))
+
+
 def default_values(device: torch.device) -> Jobs:
     """Training and sampling with the default settings give the CPU's values."""
     jobs = _commands(device, commands.check_model, ["dit-bd3lm"])
@@ -58,7 +63,7 @@ def default_values(device: torch.device) -> Jobs:
 
 def _triton_values(device: torch.device) -> Jobs:
     """These come early, since the speed stage times the kernels."""
-    if flash.unavailable(device, BF16):
+    if not _has_fast_kernels(device):
         return {}
     jobs = {
         "triton attention": kernels.check_attention,
@@ -158,7 +163,7 @@ def other_commands(device: torch.device) -> Jobs:
 def back_ends(device: torch.device) -> Jobs:
     """Each attention back end by name, for each algo, and in float32 too."""
     jobs, on_gpu = {}, device.type == "cuda"
-    has_flash = not flash.unavailable(device, BF16)
+    has_flash = _has_fast_kernels(device)
     for algo, settings in values.ALGOS.items():
         if algo == "experts":  # It has a stage of its own.
             continue

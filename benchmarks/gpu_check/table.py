@@ -3,6 +3,7 @@
 import argparse
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ PEAK_FLOPS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12}
 KINDS = {
     "Attention": "triton_tem_|fmha|flash|^_attend|^_join",
     "Matrix products": "gemm|nvjet|cutlass|gemv|splitK|^_project_qkv|^_expand|^_add_update",
-    "The draw": "^_search|^_pick",
+    "Sorting and drawing": "^_search|^_pick|[sS]ort",
     "Compiled elementwise work": "^triton_",
     "Other kernels": "",
 }
@@ -101,24 +102,35 @@ def tables(lines: Lines) -> str:
     return "\n\n".join(filter(None, parts))
 
 
+def _labels(text: str) -> Counter[str]:
+    """Count the machines, and the first cells of the rows."""
+    return Counter(re.findall(r"^(?:\*\*|\| )(.+?)(?:\*\*| \|)", text, flags=re.M))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=results.FOLDER)
     parser.add_argument(
         "--write", type=Path, metavar="PAGE", help="replace the tables there, and print nothing"
     )
+    parser.add_argument("--replace", action="store_true", help="also if the page then loses rows")
     arguments = parser.parse_args()
     if not (text := tables(results.read_folder(arguments.results))):
         sys.exit(f"There are no results in {arguments.results}. Run `make gpu-check` first.")
     if arguments.write is None:
         print(text)
         return
-    parts = re.split(
-        f"{START}.*{END}", arguments.write.read_text() if arguments.write.is_file() else "", flags=re.S
-    )
-    if len(parts) != 2:
+    page = arguments.write.read_text() if arguments.write.is_file() else ""
+    parts = re.split(f"{START}(.*){END}", page, flags=re.S)
+    if len(parts) != 3:
         sys.exit(f"{arguments.write} has no lines {START} and {END} to write between.")
-    arguments.write.write_text(f"{START}\n\n{text}\n\n{END}".join(parts))
+    before, old, after = parts
+    if (lost := _labels(old) - _labels(text)) and not arguments.replace:
+        sys.exit(
+            f"{arguments.write} has figures for {'; '.join(list(lost)[-3:])}, which these results lack. "
+            "Run those jobs too, or add --replace."
+        )
+    arguments.write.write_text(f"{before}{START}\n\n{text}\n\n{END}{after}")
 
 
 if __name__ == "__main__":

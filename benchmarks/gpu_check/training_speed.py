@@ -16,7 +16,7 @@ from benchmarks.gpu_check.jobs import Job
 # Each is added to `model=small`, which has dropout, and takes Muon's step on 16 rows.
 RUNS = {
     "`model=small`": "",
-    "The paper's recipe on each of 8 GPUs: AdamW, 4 times 16 rows": "optim=adamw loader.global_batch_size=64",
+    "One GPU's share of the paper's step: AdamW, 4 times 16 rows": "optim=adamw loader.global_batch_size=64",
 }
 ROWS, LENGTH, WARM_UP, STEPS = 16, 1024, 4, 20
 

@@ -18,7 +18,7 @@ from bd3lm.models.attention.backends import plan_class
 from bd3lm.models.attention_mask import AttentionLayout
 from bd3lm.models.config import Drafter
 from bd3lm.models.fast.compiling import compile_layers, compiled
-from bd3lm.samplers.cuda_graphs.filters import tabulate
+from bd3lm.samplers.cuda_graphs.filters import filter_rows, level_for, tabulate
 from bd3lm.samplers.cuda_graphs.runner import GraphRunner, fill_in
 from bd3lm.samplers.filters import TokenFilter, draw
 from bd3lm.samplers.params import EngineSettings, SamplingParams
@@ -161,11 +161,11 @@ def drawn(device: torch.device, filters: tuple[TokenFilter, ...], as_in_a_graph:
         torch.rand(32, 1, generator=generator, dtype=torch.float64).to(device),
     )
     if as_in_a_graph:
-        steps, lines = tabulate(filters)
+        level, lines = level_for(filters), tabulate(filters)
         table, zeros = torch.from_numpy(lines).to(device), torch.zeros_like(uniform, dtype=torch.long)
         function = compiled(fill_in, "sampling.compile=false", False) if device.type == "cuda" else fill_in
-        tokens, _ = function(steps, "sdpa", table, logits, uniform, zeros, zeros.clone())
-        probs = steps.probabilities(logits[:, 0], table)[:, None]
+        tokens, _ = function(level, "sdpa", table, logits, uniform, zeros, zeros.clone())
+        probs = filter_rows(level, logits[:, 0], table)[:, None]
     else:
         probs = torch.stack([own(row) for own, row in zip(filters, logits, strict=True)])
         tokens = draw(probs, uniform)
@@ -243,7 +243,8 @@ def check_head_and_loop(job: Job) -> None:
 
 def check_filters(job: Job) -> None:
     mixed = (
-        TokenFilter(0.7, 40_000, 0.5),
+        TokenFilter(0.7, 50, 0.8),
+        TokenFilter(2, 30),
         TokenFilter(),
         TokenFilter(0),
         TokenFilter(1.3, None, 0.3, "within"),
