@@ -32,7 +32,7 @@ def interpreted_errors():
     return {
         "attention": max(error(kernels.attention, torch.float16, *shape) for shape in shapes),
         "block": error(kernels.block, torch.float16, 96, 6, 2, 5),
-        "draws": max(error(kernels.draws, filters, 200, 1) for filters in kernels.BATCHES),
+        "draws": max(error(kernels.draws, filters, 200, min(len(filters), 3)) for filters in kernels.BATCHES),
     }
 
 

@@ -61,8 +61,19 @@ def test_a_planned_block_is_one_replay_and_still_shows_each_step(monkeypatch):
 def test_a_pass_attends_over_the_text_so_far_and_not_the_whole_cache(monkeypatch):
     captured = graph_stand_in.install(monkeypatch)
     generate(make_model(length=64))
-    calls = (args for graph in captured for function, args, *_ in graph.calls if "attention" in str(function))
-    assert {args[1].shape[2] for args in calls} == {8, 16, 32, 64}
+    keys = [
+        args[1] for graph in captured for function, args, *_ in graph.calls if "attention" in str(function)
+    ]
+    assert {each.shape[2] for each in keys} == {8, 16, 32, 64}
+
+
+def test_no_span_fills_the_cache_which_would_compile_the_pass_again(monkeypatch):
+    captured = graph_stand_in.install(monkeypatch)
+    generate(make_model(length=64), length=20)
+    keys = [
+        args[1] for graph in captured for function, args, *_ in graph.calls if "attention" in str(function)
+    ]
+    assert max(each.shape[2] for each in keys) == 32 and not any(each.is_contiguous() for each in keys)
 
 
 def test_an_engines_graphs_follow_the_filter_the_length_the_weights_and_hooks(monkeypatch):
