@@ -198,11 +198,14 @@ class ModelRunner(Denoiser):
                 self.layout = CacheLayout(sequence.block_size, sequence.block_size)
         if sequences and self.cache is not None:
             longest = min(max(sequence.request.length for sequence in sequences.values()), self.config.length)
-            if longest + self._extra_columns > self.cache.capacity:
-                self._grow_cache(self.cache, longest + self._extra_columns)
+            if (capacity := self._capacity_for(longest + self._extra_columns)) > self.cache.capacity:
+                self._grow_cache(self.cache, capacity)
 
-    def _grow_cache(self, cache: KVCache, columns: int) -> None:
-        cache.grow(columns + -columns % 16)
+    def _capacity_for(self, columns: int) -> int:
+        return columns + -columns % 16
+
+    def _grow_cache(self, cache: KVCache, capacity: int) -> None:
+        cache.grow(capacity)
 
     def move(self, source: int, target: int) -> None:
         self._texts[target], self._n_cached[target] = self._texts[source].copy(), self._n_cached[source]

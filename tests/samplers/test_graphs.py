@@ -67,6 +67,18 @@ def test_a_pass_attends_over_the_text_so_far_and_not_the_whole_cache(monkeypatch
     assert {each.shape[2] for each in keys} == {8, 16, 32, 64}
 
 
+def test_the_cache_grows_for_each_request_that_needs_a_longer_span(monkeypatch):
+    def texts():
+        engine = Engine(make_model(length=64), batch_size=1)
+        for length in range(4, 64, 6):
+            engine.add_request("", SamplingParams(seed=0, length=length, var_length=False))
+        return finish(engine)
+
+    expected = texts()
+    graph_stand_in.install(monkeypatch)
+    assert texts() == expected
+
+
 def test_no_span_fills_the_cache_which_would_compile_the_pass_again(monkeypatch):
     captured = graph_stand_in.install(monkeypatch)
     generate(make_model(length=64), length=20)

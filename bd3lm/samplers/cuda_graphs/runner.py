@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.sym_node import DynamicInt
 
@@ -115,10 +114,13 @@ class GraphRunner(ModelRunner):
         """It does not depend on the cache's size, so that earlier requests cannot change the rounding."""
         return span if self.cache is None else min(max(_power_of_two(span), _MIN_SPAN), self._max_span)
 
-    def _grow_cache(self, cache: KVCache, columns: int) -> None:
+    def _capacity_for(self, columns: int) -> int:
+        """A span that filled the cache would be contiguous, and the pass would be compiled again for that."""
+        return self._padded_span(columns) + 16
+
+    def _grow_cache(self, cache: KVCache, capacity: int) -> None:
         self._forget_graphs()
-        # A span that filled the cache would be contiguous, and the pass would be compiled again for that.
-        cache.grow(self._padded_span(columns) + 16)
+        cache.grow(capacity)
 
     def _call(self, function: Callable[..., Any], *args: Any, dynamic: bool | None = None) -> Any:
         if self._compiles:
@@ -177,7 +179,7 @@ class GraphRunner(ModelRunner):
             return self._outputs[kind].copy_(logits)
 
         if spare := _power_of_two(max(n, 2)) - n:  # The compiler treats a size of 1 apart from all others.
-            wanted = F.pad(wanted, (0, spare))
+            wanted = torch.cat([wanted, wanted[:, -1:].expand(-1, spare)], 1)
         logits = self._passes((layout, span), slots, one_pass, tokens, wanted, rate, self.previous, *inputs)
         return logits[:rows, :n].clone()
 
