@@ -1,7 +1,6 @@
 """A server in this process, on a free port of the loopback address."""
 
 import contextlib
-import threading
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +9,10 @@ import httpx2
 import openai
 
 from bd3lm.data.tokenizer import Tokenizer
-from bd3lm.jobs import keys
 from bd3lm.model import Model
 from bd3lm.models.config import ModelConfig
 from bd3lm.samplers.params import SamplerSettings
-from bd3lm.serving import server
-from bd3lm.serving.settings import ServeSettings
+from benchmarks.local_server import local_server, serve_settings
 from tests.helpers import randomise
 
 
@@ -61,21 +58,8 @@ class Running:
 
 @contextlib.contextmanager
 def running(model, sampling=None, key="none", **limits):
-    defaults = {
-        name.removeprefix("serve."): x for name, x in keys.base().items() if name.startswith("serve.")
-    }
-    settings = ServeSettings(**defaults | {"port": 0} | limits)
     sampling = SamplerSettings.from_keywords(
         {"var_length": True, "entropy_threshold": 0.0} | (sampling or {})
     )
-    with (
-        server.listen(settings) as listener,
-        server.serving(model, sampling, settings, "toy", listener) as scheduler,
-    ):
-        thread = threading.Thread(target=scheduler.run)
-        thread.start()
-        try:
-            yield Running(server.url_of(listener), scheduler, key)
-        finally:
-            scheduler.stop()
-            thread.join()
+    with local_server(model, sampling, serve_settings(**limits), "toy") as (url, scheduler):
+        yield Running(url, scheduler, key)
