@@ -86,6 +86,8 @@ MODELS = {
         {"ancestral": "sampling.num_steps=3 sampling.length=8"},
     ),
 }
+# Training moves these so little that bf16's rounding is about 5% of the change.
+SMALL_CHANGES = "dit-certainty", "dit-self-correcting", "llama-drafter", "diffusion-gemma"
 TRAINING = (
     "data=files data.train={scratch}/text.jsonl data.valid_fraction=0.1 model.length=64 trainer.max_steps=12 "
     "loader.batch_size=4 loader.global_batch_size=8 lr_scheduler.warmup_steps=2 logging.tensorboard=false"
@@ -191,11 +193,11 @@ class Commands:
         return torch.tensor([run.metrics["val_nelbo"] for run in runs]).diff()
 
     def rewarded(self, model: str, place: str, *callbacks: Any) -> Tensor:
-        """How far the rewards have moved the model."""
+        """What the rollouts earned, and how far that moved the model."""
         # The replay has a stream for each pass of a block. With MDLM's 64, the reference would take minutes.
         rule = DIFFUSION["ancestral"] if "mdlm" in model else ""
         metrics = self.run(REWARDS, rule, self.checkpoint(model), place, callbacks=callbacks).metrics
-        return torch.tensor([metrics["train_kl"] ** 0.5])
+        return torch.tensor([metrics["train_reward"], metrics["train_kl"] ** 0.5])
 
     def scored(self, model: str, place: str) -> Tensor:
         estimator = "eval.estimator=path" * ("ordered" in MODELS[model][1])
@@ -231,7 +233,10 @@ def _compare_training(
 def check_model(job: Job, model: str, place: str) -> None:
     """Train, score and sample with each rule. Then count what its own sampler does after warming up."""
     commands = Commands(job.scratch)
-    _compare_training(job, "train", 0.2, bind(commands.learned, model), place, StepCounts(1, waits=True))
+    tolerance = 0.2 if model in SMALL_CHANGES else 0.05
+    _compare_training(
+        job, "train", tolerance, bind(commands.learned, model), place, StepCounts(1, waits=True)
+    )
     if "fsdp" in place:  # Only training shards a model.
         return
     job.compare("eval", 2e-3, bind(commands.scored, model, place), bind(commands.scored, model, REFERENCE))
@@ -282,10 +287,14 @@ def check_dflash(job: Job, shape: str, place: str) -> None:
 
     def learned(place: str, *callbacks: Any) -> Tensor:
         options = {"callbacks": callbacks} if callbacks else {}
-        runs = commands.run(training, place, **options), commands.run(training, UNTRAINED)
-        return torch.tensor([run.metrics["train_ce"] for run in runs]).diff()
+        metrics, untrained = (
+            commands.run(training, place, **options).metrics,
+            commands.run(training, UNTRAINED),
+        )
+        change = metrics["train_ce"] - untrained.metrics["train_ce"]
+        return torch.tensor([change, metrics["val_acceptance_length"]])
 
-    _compare_training(job, "train", 0.2, learned, place, StepCounts(1, waits=True))
+    _compare_training(job, "train", 0.1, learned, place, StepCounts(1, waits=True))
     folder = commands.run(training, REFERENCE).folder
     for name, rule in DRAFTING.items():
         sample = bind(commands.tokens_of, f"checkpoint={folder}", rule)
@@ -308,6 +317,7 @@ def check_study(job: Job, model: str, place: str) -> None:
 
 def check_rl(job: Job, model: str, place: str) -> None:
     """A step of RL must wait for its rollouts, so waits are not counted."""
-    _compare_training(
-        job, "rl", 0.3, bind(Commands(job.scratch).rewarded, model), place, StepCounts(4, waits=False)
-    )
+    rewarded, counts = bind(Commands(job.scratch).rewarded, model), StepCounts(4, waits=False)
+    _compare_training(job, "rl", 0.3, rewarded, place, counts)
+    # Beside the reward, a model that had not moved could pass. The runs are cached.
+    _compare_training(job, "rl, the movement alone", 0.3, lambda *args: rewarded(*args)[1:], place, counts)
